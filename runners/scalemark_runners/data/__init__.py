@@ -1,0 +1,1 @@
+"""Batches for both frameworks. Nothing here imports either."""

@@ -1,0 +1,68 @@
+"""MXNet's process-wide settings, and its link to the parameter servers.
+
+MXNet reads threads, autotuning and TF32 from the environment, which the manager sets.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+from mxnet.contrib import amp
+
+from scalemark_runners.data.feeds import Feed, open_feed
+from scalemark_runners.gluon.feed import Mover
+from scalemark_runners.gluon.store import Servers
+from scalemark_runners.gluon.trainer import Trainer
+from scalemark_runners.protocol import Job
+
+
+class Backend:
+    def __init__(self, job: Job) -> None:
+        if job.precision == "fp16":
+            amp.init()  # It patches the operators, so it comes before any network.
+        mx.random.seed(job.recipe.seed)
+        self._servers = Servers(job.strategy) if job.strategy.startswith("dist") else None
+        self.job = replace(job, rank=self._servers.store.rank) if self._servers else job
+
+    def trainer(self, job: Job, first_update: int = 0) -> Trainer:
+        return Trainer(job, first_update, None if job.strategy == "single" else self._servers)
+
+    def feed(self, job: Job, split: str = "train") -> Feed:
+        return open_feed(job, split, Mover(job))
+
+    def drain(self) -> None:
+        mx.nd.waitall()
+
+    def barrier(self) -> None:
+        if self._servers:
+            self._servers.barrier()
+
+    def broadcast(self, value: int) -> int:
+        if self._servers is None:
+            return int(value)
+        return int(self._servers.broadcast(mx.nd.array([value], dtype="float64")).asscalar())
+
+    def to_numpy(self, array: mx.nd.NDArray) -> np.ndarray:
+        return np.asarray(array.asnumpy(), np.float64)
+
+    def host_seconds(self) -> float:
+        # Only this thread issues work, and on a CPU the engine's threads take its core from it.
+        return time.thread_time()
+
+    def peak_device_memory_mb(self) -> float | None:
+        # MXNet keeps no peak. The manager's NVML samples supply it.
+        return None
+
+    @contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        mx.profiler.set_config(profile_all=True, continuous_dump=False, filename=str(path))
+        mx.profiler.set_state("run")
+        yield
+        mx.profiler.set_state("stop")
+        mx.profiler.dump()

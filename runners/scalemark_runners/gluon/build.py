@@ -1,0 +1,45 @@
+"""What this MXNet build is, and whether it can use the GPUs."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Any
+
+import gluoncv  # noqa: F401  A broken GluonCV should show here, not in every cell.
+import mxnet as mx
+
+FEATURES = {"DIST_KVSTORE": "dist", "CUDA": "cuda", "NCCL": "nccl", "MKLDNN": "onednn"}
+# The published CUDA 11.7 wheel has code for these cards, and no PTX for later ones.
+WHEEL_ARCHITECTURES = ["sm_50", "sm_60", "sm_70", "sm_80", "sm_86"]
+DISTRIBUTIONS = {
+    "gluoncv": "gluoncv",
+    "cuda": "nvidia-cuda-runtime-cu11",
+    "cudnn": "nvidia-cudnn-cu11",
+    "nccl": "nvidia-nccl-cu11",
+}
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def describe() -> dict[str, Any]:
+    built = mx.runtime.Features()
+    found = {name: version for name, key in DISTRIBUTIONS.items() if (version := _version(key))}
+    return {
+        "versions": {"mxnet": mx.__version__, **found},
+        "features": [ours for theirs, ours in FEATURES.items() if built.is_enabled(theirs)],
+        "architectures": WHEEL_ARCHITECTURES if _version("mxnet-cu117") else [],
+    }
+
+
+def try_gpu() -> None:
+    """Run a kernel: a build with no code for the card still counts it as available."""
+    (mx.nd.ones(2, ctx=mx.gpu(0)) * 2).asnumpy()
+
+
+def cause_of(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[-1]

@@ -1,0 +1,106 @@
+"""Move batches to MXNet's contexts."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from gluoncv.data.transforms import RandomCrop
+from mxnet.gluon.data.vision import transforms
+
+from scalemark_runners.data import arrays
+from scalemark_runners.data.feeds import Feed
+from scalemark_runners.data.sharding import Pick
+from scalemark_runners.data.sources import CHANNEL_STATISTICS, Source, normalisation
+from scalemark_runners.gluon import tuning
+from scalemark_runners.protocol import Job
+
+# (images, labels) for each context that has any.
+Batch = list[tuple[mx.nd.NDArray, mx.nd.NDArray]]
+
+# DataLoader's default, for each of its workers.
+PREFETCH_FACTOR = 2
+
+
+class Mover:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._contexts = tuning.contexts(job)
+        self._dtype = tuning.dtype(job)
+        self._scale, self._shift = (self._everywhere(array) for array in normalisation(job))
+
+    def _everywhere(self, array: np.ndarray) -> dict[mx.Context, mx.nd.NDArray]:
+        return {context: mx.nd.array(array, context, array.dtype) for context in self._contexts}
+
+    def _shares(self, count: int) -> Iterator[tuple[mx.Context, slice]]:
+        size = -(-count // len(self._contexts))
+        # A last evaluation batch may not reach every context.
+        starts = range(0, count, size)
+        for context, start in zip(self._contexts, starts, strict=False):
+            yield context, slice(start, min(start + size, count))
+
+    def _send(self, array: np.ndarray, context: mx.Context) -> mx.nd.NDArray:
+        """Through pinned memory, from which the engine copies while the step before runs."""
+        staging = mx.cpu_pinned(context.device_id) if context.device_type == "gpu" else context
+        return mx.nd.array(array, staging, array.dtype).as_in_context(context)
+
+    def _normalise(self, pixels: mx.nd.NDArray) -> mx.nd.NDArray:
+        scaled = mx.nd.broadcast_mul(pixels.astype(self._dtype), self._scale[pixels.context])
+        return mx.nd.broadcast_add(scaled, self._shift[pixels.context]).transpose((0, 3, 1, 2))
+
+    def upload(self, images: np.ndarray, labels: np.ndarray) -> Batch:
+        labels = labels.astype(self._dtype)
+        return [
+            (self._normalise(self._send(images[part], context)), self._send(labels[part], context))
+            for context, part in self._shares(len(labels))
+        ]
+
+    def keep(self, pixels: np.ndarray, table: np.ndarray) -> None:
+        self._pixels, self._table = self._everywhere(pixels), self._everywhere(table)
+
+    def gather(self, rows: np.ndarray) -> Batch:
+        batch = []
+        for context, part in self._shares(len(rows)):
+            first, variant, labels = self._send(rows[part].T.astype(np.int32), context)
+            offsets = mx.nd.take(self._table[context], variant)
+            places = mx.nd.broadcast_add(offsets, first.reshape((-1, 1, 1)))
+            pixels = mx.nd.take(self._pixels[context], places)
+            batch.append((self._normalise(pixels), labels.astype(self._dtype)))
+        return batch
+
+    def stock(self, source: Source) -> Feed:
+        job = self._job
+        dataset = _Transformed(source, job)
+
+        def batches(picks: Iterable[Pick]) -> Generator[Batch, None, None]:
+            sampler = (pick.indices.tolist() for pick in picks)
+            loader = mx.gluon.data.DataLoader(
+                dataset, batch_sampler=sampler, num_workers=job.loader_workers
+            )
+            for both in loader:
+                parts = [mx.gluon.utils.split_and_load(array, self._contexts) for array in both]
+                yield list(zip(*parts, strict=True))
+
+        return Feed(source.count, PREFETCH_FACTOR * job.loader_workers, batches)
+
+
+class _Transformed:
+    def __init__(self, source: Source, job: Job) -> None:
+        self._source = source
+        small = job.data_kind == "arrays"
+        self._transform = transforms.Compose(
+            [
+                RandomCrop(job.image_size, arrays.PAD)
+                if small
+                else transforms.RandomResizedCrop(job.image_size),
+                transforms.RandomFlipLeftRight(),
+                transforms.ToTensor(),
+                transforms.Normalize(*CHANNEL_STATISTICS[job.family]),
+            ]
+        )
+
+    def __getitem__(self, index: int) -> tuple[Any, np.float32]:
+        image, label = self._source.sample(index)
+        return self._transform(mx.nd.array(image, dtype="uint8")), np.float32(label)

@@ -1,0 +1,32 @@
+"""The networks, holding the initial weights that both frameworks share."""
+
+from __future__ import annotations
+
+import mxnet as mx
+from gluoncv import model_zoo
+
+from scalemark_runners.gluon import tuning
+from scalemark_runners.protocol import Job
+from scalemark_runners.weights import initial_values
+
+
+def trainable(net: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
+    """By their place in the network, which is the order that PyTorch gives too."""
+    named = net._collect_params_with_prefix()
+    return {name: parameter for name, parameter in named.items() if parameter.grad_req != "null"}
+
+
+def build(job: Job) -> mx.gluon.HybridBlock:
+    if job.family == "imagenet":
+        net = model_zoo.resnet50_v1b(classes=job.classes)
+    else:
+        net = model_zoo.get_cifar_resnet(1, job.depth, classes=job.classes)
+    net.infer_shape(mx.nd.zeros((1, 3, job.image_size, job.image_size)))
+    net.cast(tuning.dtype(job))
+    net.initialize(mx.init.Zero(), tuning.contexts(job))
+    parameters = trainable(net)
+    named = [(name, parameter.shape) for name, parameter in parameters.items()]
+    values = initial_values(named, job.recipe)
+    for parameter, value in zip(parameters.values(), values, strict=True):
+        parameter.set_data(mx.nd.array(value, dtype=tuning.dtype(job)))
+    return net

@@ -1,0 +1,164 @@
+"""Gluon's training step: on one context, on several, or with parameter servers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.contrib import amp
+
+from scalemark_runners.gluon import checkpoint, models, tuning
+from scalemark_runners.gluon.clock import EngineClock
+from scalemark_runners.gluon.feed import Batch
+from scalemark_runners.gluon.store import Servers
+from scalemark_runners.protocol import Job
+from scalemark_runners.schedule import rate_function
+from scalemark_runners.weights import digest
+
+
+class Trainer:
+    def __init__(self, job: Job, first_update: int, servers: Servers | None) -> None:
+        self._job = job
+        self._servers = servers
+        self._net = models.build(job)
+        self._parameters = list(models.trainable(self._net).values())
+        everything = self._net.collect_params().values()
+        self._statistics = [parameter for parameter in everything if parameter.grad_req == "null"]
+        self._loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+        if job.accumulate > 1:
+            for parameter in self._parameters:
+                parameter.grad_req = "add"
+        if not job.stock:
+            self._net.hybridize(static_alloc=True, static_shape=True)
+            self._loss.hybridize()
+
+        # Gradients are summed: over all workers, or over one where each push is an update.
+        self._pushes = job.ranks if job.strategy == "dist_async" else 1
+        self._update_batch = job.global_batch // self._pushes
+        store = servers.store if servers else None if job.strategy == "single" else job.strategy
+        self._trainer = mx.gluon.Trainer(
+            self._parameters,
+            self._sgd(first_update),
+            kvstore=store,
+            update_on_kvstore=tuning.update_on_kvstore(job),
+        )
+        if job.precision == "fp16":
+            amp.init_trainer(self._trainer)
+        self._start_store()
+        self.outputs: list[tuple[Any, Any]] = []
+        self.on_phase: Callable[[str], None] = lambda phase: None
+
+    def _sgd(self, first_update: int) -> mx.optimizer.SGD:
+        recipe = self._job.recipe
+        optimizer = mx.optimizer.SGD(
+            learning_rate=recipe.rates[0][1],
+            momentum=recipe.momentum,
+            wd=recipe.weight_decay,
+            begin_num_update=first_update * self._pushes,
+        )
+        if len(recipe.rates) > 1:
+            # set_learning_rate never reaches a server. This travels with the optimizer.
+            optimizer.lr_scheduler = rate_function(recipe, first=1, per_update=self._pushes)
+        return optimizer
+
+    def _start_store(self) -> None:
+        """Do what Trainer leaves to its first step, and wait for it.
+
+        Left there, the broadcast of the weights races with the first push of gradients, and can
+        return those instead.
+        """
+        # The servers get their copy of the optimizer now, and never another.
+        self._trainer.optimizer.rescale_grad = 1 / self._update_batch
+        self._trainer._init_kvstore()
+        if self._servers:
+            self._servers.barrier()
+        self._trainer._init_params()
+        mx.nd.waitall()
+        if self._servers:
+            self._servers.barrier()
+
+    def prepare(self, batches: Sequence[Batch]) -> None:
+        self.step(batches)
+
+    def step(self, batches: Sequence[Batch]) -> int:
+        if len(batches) > 1:
+            self._net.collect_params().zero_grad()
+        self.outputs = []
+        for batch in batches:
+            with mx.autograd.record():
+                logits = [self._net(images) for images, _ in batch]
+                losses = list(map(self._loss, logits, (labels for _, labels in batch)))
+                heads = self._scaled(losses)
+            self.on_phase("forward")
+            for head in heads:
+                head.backward()
+            self.on_phase("backward")
+            self.outputs += zip(logits, losses, strict=True)
+        self._trainer.step(self._update_batch)
+        self.on_phase("update")
+        return sum(len(labels) for batch in batches for _, labels in batch)
+
+    def _scaled(self, losses: list[Any]) -> list[Any]:
+        if self._job.precision != "fp16":
+            return losses
+        with amp.scale_loss(losses, self._trainer) as scaled:
+            return list(scaled)
+
+    def clock(self) -> EngineClock:
+        return EngineClock(self._parameters[0])
+
+    def weights(self) -> list[np.ndarray]:
+        return [parameter.list_data()[0].asnumpy() for parameter in self._parameters]
+
+    def digests(self) -> list[str]:
+        replicas = zip(*(parameter.list_data() for parameter in self._parameters), strict=True)
+        return [digest(array.asnumpy() for array in replica) for replica in replicas]
+
+    def gradients(self) -> list[np.ndarray] | None:
+        if self._trainer._update_on_kvstore:
+            return None
+        return [p.list_grad()[0].asnumpy() / self._update_batch for p in self._parameters]
+
+    def exchange_gradients(self) -> None:
+        # Reduced in place again and again, anything but zero would overflow.
+        self._net.collect_params().zero_grad()
+        self._trainer._allreduce_grads()
+
+    def share_statistics(self) -> None:
+        firsts = [parameter.list_data()[0] for parameter in self._statistics]
+        joined = mx.nd.concat(*firsts, dim=0)
+        if self._servers:
+            joined = self._servers.broadcast(joined)
+        start = 0
+        for parameter in self._statistics:
+            parameter.set_data(joined[start : start + parameter.shape[0]])
+            start += parameter.shape[0]
+
+    def predict(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
+        logits = [self._net(images) for images, _ in batch]
+        labels = [labels for _, labels in batch]
+        scores, targets, losses = (
+            np.concatenate([array.asnumpy() for array in arrays])
+            for arrays in (logits, labels, list(map(self._loss, logits, labels)))
+        )
+        return scores, targets.astype(np.int64), float(losses.sum(dtype=np.float64))
+
+    def save(self, path: Path) -> None:
+        checkpoint.save(path, self._parameters + self._statistics, self._trainer)
+
+    def load(self, path: Path) -> None:
+        checkpoint.load(path, self._parameters + self._statistics, self._trainer)
+
+    def effective(self) -> dict[str, Any]:
+        store = self._trainer._kvstore
+        return {
+            "kvstore": store.type if store else None,
+            "update_on_kvstore": self._trainer._update_on_kvstore,
+            "workers": store.num_workers if store else 1,
+            "contexts": [str(context) for context in self._parameters[0].list_ctx()],
+            "parameters": sum(int(np.prod(parameter.shape)) for parameter in self._parameters),
+            "hybridized": bool(self._net._active),
+        }

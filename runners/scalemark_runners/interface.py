@@ -1,0 +1,98 @@
+"""What the tasks need of a framework. `pytorch` and `gluon` each provide it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from scalemark_runners.data.feeds import Feed
+from scalemark_runners.protocol import Job
+
+# One forward pass's inputs and targets, on this process's devices.
+Batch = Any
+
+
+class Clock(Protocol):
+    """Times steps without stalling the device, and keeps the host from running far ahead."""
+
+    def tick(self) -> None: ...
+
+    def step_seconds(self) -> list[float]:
+        """Call once the device is drained."""
+
+
+class Trainer(Protocol):
+    """The replicas in this process, and the one training step that every task uses."""
+
+    # The last step's (logits, loss) on the device, by pass and then by device.
+    outputs: list[tuple[Any, Any]]
+    # Called with "forward", "backward" and "update" as each has been issued.
+    on_phase: Callable[[str], None]
+
+    def prepare(self, batches: Sequence[Batch]) -> None:
+        """Do any compiling and capturing, by training on these batches."""
+
+    def step(self, batches: Sequence[Batch]) -> int:
+        """Issue one update, from one batch for each accumulation. Return the samples in it."""
+
+    def clock(self) -> Clock: ...
+
+    def weights(self) -> list[np.ndarray]: ...
+
+    def digests(self) -> list[str]: ...
+
+    def gradients(self) -> list[np.ndarray] | None:
+        """The last step's mean over all devices, or None where only the store has it."""
+
+    def exchange_gradients(self) -> None:
+        """Do a step's communication and nothing else."""
+
+    def share_statistics(self) -> None:
+        """Give every replica the first one's batch-norm statistics."""
+
+    def predict(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, float]:
+        """Logits, targets and summed loss, in evaluation mode, without communicating."""
+
+    def save(self, path: Path) -> None: ...
+
+    def load(self, path: Path) -> None: ...
+
+    def effective(self) -> dict[str, Any]: ...
+
+
+class Backend(Protocol):
+    """The framework in this process, and its link to the other ranks."""
+
+    # A parameter server numbers its workers itself, so this job's rank is the real one.
+    job: Job
+
+    def trainer(self, job: Job, first_update: int = 0) -> Trainer: ...
+
+    def feed(self, job: Job, split: str = "train") -> Feed: ...
+
+    def drain(self) -> None: ...
+
+    def barrier(self) -> None: ...
+
+    def broadcast(self, value: int) -> int:
+        """Rank 0's value."""
+
+    def to_numpy(self, array: Any) -> np.ndarray: ...
+
+    def host_seconds(self) -> float:
+        """A clock that runs while this process issues work."""
+
+    def peak_device_memory_mb(self) -> float | None: ...
+
+    def tracing(self, path: Path) -> AbstractContextManager[None]: ...
+
+
+def open_backend(job: Job) -> Backend:
+    module = importlib.import_module(f"scalemark_runners.{job.framework}.backend")
+    backend: Backend = module.Backend(job)
+    return backend

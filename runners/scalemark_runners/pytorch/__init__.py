@@ -1,0 +1,1 @@
+"""The PyTorch side. File for file, it mirrors `gluon`."""

@@ -1,0 +1,100 @@
+"""PyTorch's process-wide settings, and its process group."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from scalemark_runners.data.feeds import Feed, open_feed
+from scalemark_runners.protocol import Job
+from scalemark_runners.pytorch import custom, tuning
+from scalemark_runners.pytorch.feed import Mover
+from scalemark_runners.pytorch.trainer import Trainer
+
+# The manager watches for hangs. This only has to outlast a slow compilation or evaluation.
+COLLECTIVE_TIMEOUT = timedelta(hours=6)
+
+
+class Backend:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._gpus = sorted(set(job.device_ids)) if job.device_type == "cuda" else []
+        torch.set_num_threads(1)
+        torch.manual_seed(job.recipe.seed)
+        torch.backends.cudnn.benchmark = not job.stock
+        tuning.set_tf32(job.precision == "tf32")
+        if self._gpus:
+            torch.cuda.set_device(job.device_ids[0])
+        self._control = self._join() if job.strategy == "ddp" else None
+
+    def _join(self) -> Any:
+        """Join the ranks. Meetings go over gloo, where a rank waits without spinning a GPU."""
+        job = self.job
+        # Left to itself, the store would listen on every interface.
+        store = dist.TCPStore(
+            job.store_host,
+            job.store_port,
+            job.ranks,
+            is_master=job.rank == 0,
+            timeout=COLLECTIVE_TIMEOUT,
+            master_listen_fd=job.store_fd,
+        )
+        library = tuning.collective_library(job)
+        dist.init_process_group(
+            library,
+            store=store,
+            rank=job.rank,
+            world_size=job.ranks,
+            timeout=COLLECTIVE_TIMEOUT,
+            device_id=tuning.first_device(job) if library == "nccl" else None,
+        )
+        return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+    def trainer(self, job: Job, first_update: int = 0) -> Trainer:
+        return Trainer(job, first_update)
+
+    def feed(self, job: Job, split: str = "train") -> Feed:
+        if job.data_kind == "custom":
+            return custom.open_feed(job, split)
+        return open_feed(job, split, Mover(job))
+
+    def drain(self) -> None:
+        for gpu in self._gpus:
+            torch.cuda.synchronize(gpu)
+
+    def barrier(self) -> None:
+        if self._control is not None:
+            dist.all_reduce(torch.zeros(1), group=self._control)
+
+    def broadcast(self, value: int) -> int:
+        holder = torch.tensor([int(value)])
+        if self._control is not None:
+            dist.broadcast(holder, 0, group=self._control)
+        return int(holder.item())
+
+    def to_numpy(self, array: torch.Tensor) -> np.ndarray:
+        return array.detach().double().cpu().numpy()
+
+    def host_seconds(self) -> float:
+        # DataParallel and autograd issue work from other threads while this one waits.
+        return time.perf_counter()
+
+    def peak_device_memory_mb(self) -> float | None:
+        return max(torch.cuda.max_memory_reserved(gpu) for gpu in self._gpus) / 2**20
+
+    @contextmanager
+    def tracing(self, path: Path) -> Iterator[None]:
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if self._gpus:
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        with torch.profiler.profile(activities=activities) as profile:
+            yield
+        profile.export_chrome_trace(str(path))

@@ -1,0 +1,33 @@
+"""What this PyTorch build is, and whether it can use the GPUs."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Any
+
+import torch
+
+
+def describe() -> dict[str, Any]:
+    versions = {"torch": str(torch.__version__), "torchvision": metadata.version("torchvision")}
+    features = ["dist"] if torch.distributed.is_available() else []
+    if torch.version.cuda:
+        features.append("cuda")
+        versions["cuda"] = torch.version.cuda
+        if torch.cuda.is_available():
+            versions["cudnn"] = str(torch.backends.cudnn.version())
+        if "dist" in features and torch.distributed.is_nccl_available():
+            features.append("nccl")
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    # torch.cuda.get_arch_list() is empty without a working driver, which is when it is wanted.
+    flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
+    return {"versions": versions, "features": features, "architectures": (flags or "").split()}
+
+
+def try_gpu() -> None:
+    """Run a kernel: a build with no code for the card still counts it as available."""
+    (torch.ones(2, device="cuda") * 2).sum().item()
+
+
+def cause_of(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0]

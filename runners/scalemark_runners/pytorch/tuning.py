@@ -1,0 +1,59 @@
+"""The choices that depend on device and precision, kept apart so as to be tested without a GPU."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from scalemark_runners.protocol import Job
+
+AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def first_device(job: Job) -> torch.device:
+    if job.device_type == "cuda":
+        return torch.device("cuda", job.device_ids[0])
+    return torch.device("cpu")
+
+
+def is_tuned(job: Job) -> bool:
+    """A user's model runs as their script would run it."""
+    return not job.stock and job.family != "custom"
+
+
+def memory_format(job: Job) -> torch.memory_format:
+    """Channels-last pays on oneDNN and on tensor cores. cuDNN's plain float32 prefers NCHW."""
+    pays = job.device_type == "cpu" or job.precision in ("tf32", "fp16", "bf16")
+    return torch.channels_last if pays and is_tuned(job) else torch.contiguous_format
+
+
+def collective_library(job: Job) -> str:
+    """NCCL refuses two ranks on one GPU."""
+    return "nccl" if job.device_type == "cuda" and not job.shared_devices else "gloo"
+
+
+def set_tf32(allowed: bool) -> None:
+    mode = "tf32" if allowed else "ieee"
+    backends: Any = torch.backends
+    backends.cuda.matmul.fp32_precision = mode
+    backends.cudnn.fp32_precision = mode
+    backends.cudnn.conv.fp32_precision = mode
+    backends.cudnn.rnn.fp32_precision = mode
+
+
+def ddp_options(job: Job) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if job.device_type == "cuda":
+        options["device_ids"] = [job.device_ids[0]]
+    if job.bucket_mb is not None:
+        options["bucket_cap_mb"] = job.bucket_mb
+    if is_tuned(job):
+        options["gradient_as_bucket_view"] = True
+        # MXNet never syncs batch-norm statistics, and training does not read them.
+        known = inspect.signature(DistributedDataParallel.__init__).parameters
+        renamed = "forward_sync_buffers" in known
+        options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+    return options

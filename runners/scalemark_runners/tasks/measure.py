@@ -1,0 +1,56 @@
+"""Warm up, then time one window."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from pathlib import Path
+
+from scalemark_runners import loop
+from scalemark_runners.interface import open_backend
+from scalemark_runners.protocol import Job, RankResult
+
+
+def run(job: Job) -> RankResult:
+    backend = open_backend(job)
+    job = backend.job
+    feed = backend.feed(job)
+    trainer = backend.trainer(job)
+    steps = loop.training_steps(feed, job)
+
+    compile_seconds = None
+    if job.compile or job.cuda_graphs:
+        start = time.perf_counter()
+        trainer.prepare(next(steps))
+        backend.drain()
+        compile_seconds = time.perf_counter() - start
+
+    warmup = loop.warm_up(backend, trainer, steps, job.timing, feed.prefetch)
+    count = loop.window_steps(backend, warmup, job.timing)
+    window = loop.time_window(backend, trainer, steps, count)
+
+    loss = sum(float(backend.to_numpy(loss).mean()) for _, loss in trainer.outputs)
+    result = RankResult(
+        rank=job.rank,
+        samples=window.samples,
+        seconds=window.seconds,
+        step_seconds=[round(seconds, 7) for seconds in window.step_seconds],
+        warmup_seconds=[round(seconds, 7) for seconds in warmup.step_seconds],
+        settled=warmup.settled,
+        compile_seconds=compile_seconds,
+        opened_at=window.opened_at,
+        loss=loss / len(trainer.outputs) if math.isfinite(loss) else None,
+        train_samples=feed.count,
+        peak_memory_mb=backend.peak_device_memory_mb() if job.device_type == "cuda" else _peak_mb(),
+        digests=trainer.digests(),
+        effective=trainer.effective(),
+    )
+    backend.barrier()
+    return result
+
+
+def _peak_mb() -> float | None:
+    """This process's peak resident memory. getrusage would include the manager's, from the fork."""
+    match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return round(int(match[1]) / 1024, 1) if match else None

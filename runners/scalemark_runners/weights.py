@@ -1,0 +1,38 @@
+"""Initial weights from a seed, the same in both frameworks, and checksums of them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from scalemark_runners.protocol import Recipe
+
+# Each residual block's last batch-norm has these names in both frameworks' networks.
+LAST_NORMS = (".body.4.", ".bn3.")
+
+
+def initial_values(
+    parameters: Iterable[tuple[str, tuple[int, ...]]], recipe: Recipe
+) -> Iterator[np.ndarray]:
+    """A float32 array for each (name, shape): He's normal initialisation for convolutions."""
+    generator = np.random.Generator(np.random.SFC64(recipe.seed))
+    for name, shape in parameters:
+        if len(shape) > 1:
+            fan_in = math.prod(shape[1:])
+            deviation = math.sqrt(2 / fan_in) if len(shape) == 4 else 0.01
+            yield generator.standard_normal(shape, dtype=np.float32) * np.float32(deviation)
+        elif name.endswith(("bias", "beta")):
+            yield np.zeros(shape, np.float32)
+        else:
+            last = any(part in name for part in LAST_NORMS)
+            yield np.full(shape, recipe.last_scale if last else 1.0, np.float32)
+
+
+def digest(arrays: Iterable[np.ndarray]) -> str:
+    checksum = hashlib.sha256()
+    for array in arrays:
+        checksum.update(array.tobytes())
+    return checksum.hexdigest()[:16]

@@ -1,0 +1,72 @@
+"""The script that every process of a launch runs: `python worker.py JOB_FILE`."""
+
+from __future__ import annotations
+
+import faulthandler
+import fcntl
+import importlib
+import importlib.util
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def die_with_manager() -> None:
+    """Have the kernel kill this process group when the manager's end of standard input closes.
+
+    No Python has to run for that, so it holds for a hung worker and for SIGKILL of the manager.
+    """
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([lifeline], [], [], 0)[0]:
+        os._exit(1)
+
+
+def import_package_alone() -> None:
+    """The folder above may be the manager's site-packages, whose NumPy would break MXNet."""
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != PACKAGE]
+    spec = importlib.util.spec_from_file_location("scalemark_runners", PACKAGE / "__init__.py")
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+def work(job_path: Path) -> int:
+    from scalemark_runners import faults, protocol, pulse
+
+    job = protocol.Job.read(job_path)
+    if job.cores:
+        # Before any library starts a thread, so that all of them inherit it.
+        os.sched_setaffinity(0, job.cores)
+    pulse.connect(job.pulse_fd)
+    try:
+        task = importlib.import_module(f"scalemark_runners.tasks.{job.task}")
+        protocol.write_json(protocol.result_path(job_path), task.run(job))
+    except (Exception, SystemExit) as error:
+        raised_at = time.time()
+        traceback.print_exc()
+        protocol.write_json(protocol.fault_path(job_path), faults.describe(error, job, raised_at))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    die_with_manager()
+    faulthandler.enable()
+    # The manager asks a hung launch for its stacks before ending it.
+    faulthandler.register(signal.SIGUSR1)
+    import_package_alone()
+    status = work(Path(sys.argv[1]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Both frameworks wait for their peers at interpreter exit, for ever if one has died.
+    os._exit(status)

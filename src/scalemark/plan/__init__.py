@@ -1,0 +1,1 @@
+"""From a suite and flags to a list of cells."""

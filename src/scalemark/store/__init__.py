@@ -1,0 +1,1 @@
+"""Raw records, and the folder that holds them."""
