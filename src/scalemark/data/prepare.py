@@ -1,0 +1,85 @@
+"""Turn a user's data set into the few arrays that the runners read."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from scalemark.errors import ScalemarkError, UsageError, unknown
+from scalemark_runners.protocol import write_atomically
+
+if TYPE_CHECKING:
+    from scalemark.data.layouts import Arrays
+
+KINDS = {"cifar10": "arrays", "imagenet": "files"}
+SPLITS = ("train", "val")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A job's `data_kind` and `data_folder`, and the samples in each split."""
+
+    kind: str
+    folder: Path
+    counts: dict[str, int]
+
+
+def family_of(path: Path) -> str:
+    """Whether `path` holds "cifar10" or "imagenet", from its names and one image."""
+    # Imported here, so that commands which read no data do not wait for NumPy and Pillow.
+    from scalemark.data import layouts
+
+    with _reading(path) as found:
+        return layouts.recognise(found).family()
+
+
+def prepare(family: str, path: Path, into: Path, splits: Sequence[str] = ("train",)) -> Prepared:
+    """Check the data at `path`, and write `into`/<split>/*.npy."""
+    from scalemark.data import layouts
+
+    if family not in KINDS:
+        raise UsageError(unknown("data set", family, KINDS))
+    for split in splits:
+        if split not in SPLITS:
+            raise UsageError(unknown("split", split, SPLITS))
+    with _reading(path) as found:
+        layout = layouts.recognise(found)
+        read = layout.arrays if family == "cifar10" else layout.files
+        contents = {split: read(split) for split in splits}
+    for split, arrays in contents.items():
+        _write(into / split, arrays)
+    per_sample = "labels" if family == "cifar10" else "entries"
+    counts = {split: len(arrays[per_sample]) for split, arrays in contents.items()}
+    return Prepared(KINDS[family], into.absolute(), counts)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Path]:
+    try:
+        if not path.exists():
+            raise UsageError(f"{path} does not exist. Give a data set's path, or synthetic.")
+        yield path.absolute()
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename or path}: {error.strerror or error}. "
+            "Check the path and its permissions."
+        ) from error
+
+
+def _write(folder: Path, arrays: Arrays) -> None:
+    import numpy as np
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in arrays.items():
+            content = io.BytesIO()
+            np.save(content, array, allow_pickle=False)
+            write_atomically(folder / f"{name}.npy", content.getvalue())
+    except OSError as error:
+        raise ScalemarkError(
+            f"cannot write to {folder}: {error.strerror}. Free some space or use another folder."
+        ) from error
