@@ -1,0 +1,108 @@
+"""What a reader should know about a measured cell, and what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from scalemark.analysis.statistics import Estimate
+from scalemark.catalog import RUNNERS
+from scalemark.plan.cells import Cell
+from scalemark.store.records import Launch
+
+# An interval wider than this hides the differences that people run a benchmark to see.
+NOISY_FACTOR = 1.10
+
+
+class Kind(StrEnum):
+    NOISY = "noisy"
+    UNSETTLED = "unsettled"
+    FEW_REPEATS = "few-repeats"
+    THROTTLED = "throttled"
+    OVERSUBSCRIBED = "oversubscribed"
+    LARGER_BASELINE = "larger-baseline"
+    NO_LOCAL_REDUCTION = "no-local-reduction"
+    ASYNCHRONOUS = "asynchronous"
+    WARNING = "warning"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Its words hold none of one cell's figures, so that a report can say them once."""
+
+    kind: Kind
+    problem: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(f"{self.problem} {self.remedy}".split())
+
+
+NOISY = Flag(
+    Kind.NOISY,
+    f"Noisy: the rate's interval is wider than ±{NOISY_FACTOR - 1:.0%}.",
+    "Raise --repeats or --steps, and stop other work on the machine.",
+)
+UNSETTLED = Flag(
+    Kind.UNSETTLED,
+    "Step times had not settled when the warm-up ended.",
+    "Set a longer --warmup.",
+)
+FEW_REPEATS = Flag(
+    Kind.FEW_REPEATS,
+    "Fewer repeats than were asked for.",
+    "Run the same command with --resume to add the rest.",
+)
+THROTTLED = Flag(
+    Kind.THROTTLED,
+    "A GPU lowered its clock while it was timed.",
+    "Check its cooling and power limit with nvidia-smi -q -d PERFORMANCE.",
+)
+OVERSUBSCRIBED = Flag(
+    Kind.OVERSUBSCRIBED,
+    "Oversubscribed: replicas shared devices, so there is no speed-up or efficiency.",
+    "Measure scaling on a machine with a device for each.",
+)
+NO_LOCAL_REDUCTION = Flag(
+    Kind.NO_LOCAL_REDUCTION,
+    "With one device a worker, dist-device-sync has no local reduction to do.",
+    "Raise devices_per_worker to tell it from dist-sync.",
+)
+ASYNCHRONOUS = Flag(
+    Kind.ASYNCHRONOUS,
+    "dist-async is not the same training: each worker's gradient is applied alone, and late.",
+    "Compare accuracy with scalemark converge before comparing speed.",
+)
+
+
+def larger_baseline(devices: int) -> Flag:
+    return Flag(
+        Kind.LARGER_BASELINE,
+        f"With no 1-device figure, speed-up and efficiency are relative to {devices} devices.",
+        "Measure one device for the whole cost of scaling.",
+    )
+
+
+def flags_of(
+    cell: Cell, launches: Sequence[Launch], rate: Estimate, repeats_asked: int
+) -> Iterator[Flag]:
+    if (rate.factor or 1) > NOISY_FACTOR:
+        yield NOISY
+    if any(rank.settled is False for launch in launches for rank in launch.ranks):
+        yield UNSETTLED
+    if len(launches) < repeats_asked:
+        yield FEW_REPEATS
+    if any(launch.telemetry.get("throttled") for launch in launches):
+        yield THROTTLED
+    if cell.oversubscribed:
+        yield OVERSUBSCRIBED
+    # One device is the baseline, which has no store. An imported runner may be unknown.
+    if cell.devices > 1 and (runner := RUNNERS.get(cell.runner)):
+        one_each = cell.devices_per_worker == 1 or len(launches[0].ranks) == cell.devices
+        if runner.strategy == "dist_device_sync" and one_each:
+            yield NO_LOCAL_REDUCTION
+        if runner.strategy == "dist_async":
+            yield ASYNCHRONOUS
+    for warning in dict.fromkeys(text for launch in launches for text in launch.warnings):
+        yield Flag(Kind.WARNING, warning)

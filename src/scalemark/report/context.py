@@ -1,0 +1,53 @@
+"""What stands above the figures: warnings, hardware, versions and method."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from scalemark.report.text import Record, counted
+from scalemark.store.records import Manifest
+
+CPU_NOTICE = (
+    "CPU run: each device is one CPU core. These are not GPU figures, "
+    "and they do not predict GPU scaling."
+)
+
+
+def notices_of(manifest: Manifest) -> list[str]:
+    leading = [CPU_NOTICE] if manifest.device_type == "cpu" else []
+    return list(dict.fromkeys([*leading, *manifest.notices]))
+
+
+def facts_of(manifest: Manifest) -> list[tuple[str, str]]:
+    """Named facts. An imported run knows few of them, and those it lacks are left out."""
+    environment = manifest.environment
+    hardware = environment.get("hardware") or {}
+    versions = environment.get("versions") or {}
+    host = [
+        hardware.get("cpu"),
+        hardware.get("cores") and counted(hardware["cores"], "core"),
+        hardware.get("memory_gb") and f"{hardware['memory_gb']} GB of memory",
+    ]
+    gpus = Counter(hardware.get("gpus") or ())
+    nodes = max((row.cell.nodes for row in manifest.rows), default=1)
+    facts = {
+        "GPUs": ", ".join(f"{count} x {name}" for name, count in gpus.items()),
+        "Host": ", ".join(str(part) for part in host if part),
+        "Machines": str(nodes) if nodes > 1 else "",
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+        "Commit": str(environment.get("commit") or ""),
+        "Started": manifest.started,
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+def method_of(records: list[Record]) -> str:
+    repeats = sorted({record["repeats"] for record in records if record["status"] == "ok"})
+    if not repeats:
+        return "No cell was measured."
+    if repeats == [1]:
+        spread = "Each figure is from one launch, so it has no interval; --repeats 3 gives one."
+    else:
+        launches = str(repeats[0]) if len(repeats) == 1 else f"{repeats[0]} to {repeats[-1]}"
+        spread = f"Ranges are 95% intervals over {launches} launches."
+    return f"Efficiency is the speed-up over the baseline, divided by the ideal one. {spread}"

@@ -1,0 +1,66 @@
+"""The report as GitHub-flavoured Markdown, to paste into a pull request."""
+
+from __future__ import annotations
+
+import re
+
+from scalemark.report.gaps import Gap
+from scalemark.report.model import Report, Section, Table
+from scalemark.report.text import counted, one_line
+
+# Inside a word an underscore is inert, and a bracket needs a "(" or ":" to make a link.
+MARKUP = re.compile(r"[\\`*<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(:]|^[-+]")
+LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
+LEFT_ALIGNED = {"Runner", "Notes"}
+KEY = "Tables give samples a second, with the efficiency in parentheses."
+
+
+def as_markdown(report: Report) -> str:
+    blocks = [f"> **{escape(notice)}**" for notice in report.notices[:1]]
+    blocks += [f"> {escape(notice)}" for notice in report.notices[1:]]
+    blocks.append(f"## {escape(report.title)}")
+    blocks.append("\n".join(f"- **{name}:** {escape(value)}" for name, value in report.facts))
+    blocks.append(" ".join([report.tally, *([KEY] if report.sections else []), report.method]))
+    for section in report.sections:
+        blocks += section_blocks(section)
+    if report.notes:
+        notes = (f"{number}. {escape(note)}" for number, note in enumerate(report.notes, 1))
+        blocks += ["### Notes", "\n".join(notes)]
+    if report.gaps:
+        blocks += ["### Not measured", "\n".join(map(gap_item, report.gaps))]
+    return "\n\n".join(block for block in blocks if block) + "\n"
+
+
+def escape(text: str) -> str:
+    return LIST_NUMBER.sub(r"\1\\\2", MARKUP.sub(r"\\\g<0>", one_line(text)))
+
+
+def section_blocks(section: Section) -> list[str]:
+    return [
+        f"### {escape(section.title)}",
+        escape(section.conditions),
+        table_block(section.side_by_side),
+        "<details><summary>Intervals, speed-ups and step times</summary>",
+        table_block(section.detail),
+        "</details>",
+    ]
+
+
+def table_block(table: Table) -> str:
+    """Padded, so that it also reads as plain text."""
+    columns = []
+    for texts in zip(table.headings, *table.rows, strict=True):
+        heading, *values = map(escape, texts)
+        width = max(3, len(heading), *map(len, values))
+        left = heading in LEFT_ALIGNED
+        pad = str.ljust if left else str.rjust
+        rule = pad(":", width, "-")
+        columns.append([pad(heading, width), rule, *(pad(value, width) for value in values)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+
+
+def gap_item(gap: Gap) -> str:
+    lines = [f"- **{counted(gap.count, 'cell')} {escape(gap.status)}:** {escape(gap.reason)}"]
+    lines += [f"  - {escape(cells)}" for cells in gap.cells]
+    lines += [f"  - Log: {escape(log)}" for log in gap.logs]
+    return "\n".join(lines)
