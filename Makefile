@@ -1,0 +1,62 @@
+PYTHON ?= python3
+SUITE ?= default
+
+BIN := .venv/bin
+READY := .venv/ready
+
+# One shell word, whatever the variable holds: spaces, quotes or dollar signs.
+quoted = '$(subst ','\'',$(value $1))'
+option = $(if $(value $2),$1 $(call quoted,$2))
+OPTIONS = $(call option,--devices,GPUS) $(call option,--data,DATA) $(ARGS)
+
+.PHONY: help setup bench smoke test lint gpu-check
+# Two targets at once would spoil each other's timings.
+.NOTPARALLEL:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+
+setup: $(READY) ## Install scalemark, PyTorch and the development tools into .venv
+
+bench: $(READY) ## Measure scaling: [GPUS=8] [SUITE=default] [DATA=path] [ARGS='--repeats 5']
+	$(BIN)/scalemark run $(call quoted,SUITE) $(OPTIONS)
+
+smoke: $(READY) ## A quick run that shows whether everything works
+	$(BIN)/scalemark run smoke $(OPTIONS)
+
+test: $(READY) ## Run the tests, on both frameworks: [ARGS='-k name']
+	$(BIN)/scalemark setup-mxnet --device-type cpu
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY) ## Check style, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# A GPU node often has no network, but has a Python that already holds all of these.
+NEEDED := cv2, jinja2, matplotlib, numpy, pandas, PIL, psutil, pynvml, rich, scipy, typer, \
+	torch, torchvision, hypothesis, pytest, pytest_benchmark, sklearn
+REQUIRE_GPU := import sys; from scalemark.machine.gpus import inventory; found = inventory(); \
+	found.gpus or sys.exit("make gpu-check needs an NVIDIA GPU: " + (found.fault or \
+	("CUDA_VISIBLE_DEVICES hides them all." if found.hidden else "this machine has none. Try make test.")))
+
+gpu-check: ## Run the GPU tests and a short sweep; one card is enough
+	@set -e; python=$(call quoted,PYTHON); \
+	if [ ! -d .venv ] && "$$python" -c 'import $(NEEDED)' 2>/dev/null; then \
+		export PYTHONPATH="$$PWD/src:$$PWD/runners$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	else \
+		$(SETUP); python=$(BIN)/python; \
+	fi; \
+	"$$python" -c '$(REQUIRE_GPU)'; \
+	"$$python" -m pytest -m gpu; \
+	"$$python" -m scalemark run gpu-check --device-type cuda --oversubscribe $(OPTIONS)
+
+# Named apart, because `make -n` really runs any recipe that spells out $(MAKE).
+SETUP = $(MAKE) --silent --no-print-directory setup
+
+$(READY): pyproject.toml constraints.txt $(if $(realpath $(BIN)/python),,missing-python)
+	@sh scripts/setup.sh $(call quoted,PYTHON)
+	@touch $@
+
+.PHONY: missing-python
