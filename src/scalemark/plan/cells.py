@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import MISSING, asdict, dataclass, fields, replace
 
 from scalemark.catalog import BASELINES, runner_named
 
@@ -49,6 +49,18 @@ class Cell:
         baseline = BASELINES[runner_named(self.runner).framework].name
         cleared = dict.fromkeys(COMMUNICATION_KNOBS)
         return replace(self, scaling="", runner=baseline, **cleared)  # type: ignore[arg-type]
+
+    @property
+    def knobs(self) -> list[str]:
+        """The settings that are not at their defaults, as name=value."""
+        usual = {
+            field.name: field.default for field in fields(self) if field.default is not MISSING
+        }
+        usual |= dict.fromkeys(("servers", "devices_per_worker"), 1)
+        values = {name: getattr(self, name) for name in usual if name != "data"}
+        return [
+            f"{name}={value}" for name, value in values.items() if value not in (None, usual[name])
+        ]
 
     @property
     def slug(self) -> str:

@@ -42,7 +42,9 @@ def claimed(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
     except OSError as error:
-        raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+        raise UsageError(
+            f"cannot write to {folder}: {error.strerror}. Choose another --out."
+        ) from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

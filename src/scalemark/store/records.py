@@ -55,6 +55,25 @@ class Manifest:
     notices: list[str] = field(default_factory=list)
     format_version: int = FORMAT_VERSION
 
+    def differences(self, other: Manifest) -> list[str]:
+        """What would make launches of the two unfit to pool. A time limit changes no figure."""
+        ours, theirs = self._facts(), other._facts()
+        changes = [
+            f"{name} was {ours.get(name)} and is {theirs.get(name)}"
+            for name in sorted(ours.keys() | theirs.keys())
+            if ours.get(name) != theirs.get(name) and name not in ("timeout", "scalemark")
+        ]
+        plans = [
+            [(row.cell, row.trial, row.train_samples) for row in m.rows] for m in (self, other)
+        ]
+        if not changes and plans[0] != plans[1]:
+            changes.append("the data's size, or the cells that can run, have changed")
+        return changes
+
+    def _facts(self) -> dict[str, Any]:
+        parts = (self.environment.get(key, {}) for key in ("hardware", "versions", "variables"))
+        return {name: value for part in (self.settings, *parts) for name, value in part.items()}
+
 
 @dataclass(frozen=True)
 class Run:

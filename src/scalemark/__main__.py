@@ -1,0 +1,3 @@
+from scalemark.cli.app import main
+
+main()

@@ -1,0 +1,58 @@
+"""The `scalemark` command."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from scalemark import __version__
+from scalemark.cli import run, supplies
+from scalemark.cli.output import INTERRUPTED
+from scalemark.commands.progress import say
+from scalemark.errors import ScalemarkError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (
+    run.run,
+    run.report,
+    supplies.download,
+    supplies.setup_mxnet,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"scalemark {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Scaling benchmarks for data-parallel training in PyTorch and MXNet."""
+
+
+def main() -> None:
+    # A scheduler's SIGTERM and a closed terminal get the same orderly stop as Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    try:
+        app(prog_name="scalemark")
+    except ScalemarkError as error:
+        say(f"scalemark: {error}")
+        sys.exit(error.exit_status)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        say(f"scalemark: {place}{error.strerror or error}. What was already saved is intact.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

@@ -1,0 +1,29 @@
+"""Results go to standard output. Everything else goes to standard error."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+from rich.console import Console
+
+from scalemark.commands.progress import say
+
+INTERRUPTED = 130
+
+
+def stdout() -> Console:
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def finish(complaints: Sequence[str]) -> None:
+    for complaint in complaints:
+        say(complaint)
+    if complaints:
+        raise typer.Exit(1)

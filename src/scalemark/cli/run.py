@@ -1,0 +1,100 @@
+"""`scalemark run` and `scalemark report`."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.table import Table
+
+from scalemark.cli import options, output
+from scalemark.commands.progress import say
+
+if TYPE_CHECKING:
+    from scalemark.commands.request import Request
+    from scalemark.store.records import Run
+
+
+@options.with_suite_options()
+def run(
+    flags: dict[str, Any],
+    suite: options.SuiteName = None,
+    out: options.Out = None,
+    strict: options.Strict = False,
+    resume: options.Resume = False,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+    mxnet_python: options.MxnetPython = None,
+) -> None:
+    """Measure samples/sec and scaling efficiency."""
+    from scalemark.commands.request import Request
+    from scalemark.commands.sweep import sweep
+
+    request = Request(suite, flags, out, strict, resume, mxnet_python)
+    if dry_run:
+        _show_plan(request, json)
+        return
+    done = sweep(request)
+    publish(done.folder, done.run, json)
+    if done.interrupted:
+        say(f"Interrupted. To go on, repeat the command with --resume --out {done.folder}")
+        raise typer.Exit(output.INTERRUPTED)
+    output.finish(done.complaints)
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(help="A run's folder.")], json: options.Json = False
+) -> None:
+    """Rebuild a run's tables from its raw records."""
+    from scalemark.store.folder import read_run
+
+    publish(folder, read_run(folder), json)
+
+
+def publish(folder: Path, stored: Run, json: bool) -> None:
+    from scalemark.report.build import as_json, write_reports
+    from scalemark.report.terminal import print_run
+
+    table = write_reports(folder, stored)
+    if json:
+        output.print_json({"folder": str(folder), **as_json(stored, table)})
+    else:
+        print_run(stored, table, output.stdout())
+    say(f"Tables: {folder / 'scaling.md'} and {folder / 'scaling.csv'}")
+
+
+def _show_plan(request: Request, json: bool) -> None:
+    from scalemark.commands.sweep import plan_only
+    from scalemark.plan.planner import launch_order
+
+    resolved, rows = plan_only(request)
+    settings = resolved.settings
+    launches = len(launch_order(rows, settings.repeats))
+    if json:
+        cells = [
+            {**asdict(row.cell), "status": row.status or "planned", "reason": row.reason}
+            for row in rows
+        ]
+        output.print_json(
+            {"device_type": settings.device_type, "launches": launches, "cells": cells}
+        )
+        return
+    console = output.stdout()
+    devices = "CPU cores, not GPUs" if settings.device_type == "cpu" else "GPUs"
+    console.print(f"Plan for suite {resolved.suite.name}, on {devices}.")
+    tables: dict[tuple[str, str, str], Table] = {}
+    for row in rows:
+        cell = row.cell
+        key = cell.workload, cell.scaling, cell.data
+        if key not in tables:
+            title = "\n{}, {} scaling, {} data".format(*key)
+            headings = "runner", "devices", "per device", "global", "plan"
+            tables[key] = Table(*headings, title=title, title_justify="left", box=None)
+        sizes = cell.devices, cell.per_device_batch or "-", cell.global_batch
+        plan = row.reason or ("baseline" if cell.devices == 1 else "run")
+        tables[key].add_row(cell.runner, *map(str, sizes), ", ".join([plan, *cell.knobs]))
+    console.print(*tables.values())
+    runnable = sum(row.trial is not None for row in rows)
+    console.print(f"\n{runnable} of {len(rows)} cells would run, in {launches} launches.")

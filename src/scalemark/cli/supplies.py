@@ -1,0 +1,43 @@
+"""`scalemark setup-mxnet` and `scalemark download`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scalemark.commands.progress import say
+from scalemark.errors import ScalemarkError, UsageError, unknown
+
+
+def setup_mxnet(
+    device_type: Annotated[str, typer.Option(help="auto, cuda or cpu.")] = "auto",
+) -> None:
+    """Build MXNet's own environment now, and print the path of its Python."""
+    from scalemark.machine import mxnet_env
+    from scalemark.machine.survey import survey
+    from scalemark.plan.values import KEYS
+
+    if KEYS["device_type"](device_type) == "auto":
+        device_type = survey("auto").device_type
+    interpreter = mxnet_env.ensure(device_type, None, say)
+    missing = set(mxnet_env.missing_libraries(interpreter))
+    if others := sorted(missing - {"libcuda.so.1"}):
+        raise ScalemarkError(f"MXNet needs libraries that this system lacks: {', '.join(others)}.")
+    if missing:
+        say("Every library is there but libcuda.so.1, which comes with NVIDIA's driver.")
+    print(interpreter.python)
+
+
+def download(
+    dataset: Annotated[str, typer.Argument(help="Only cifar10 is free to fetch.")] = "cifar10",
+    out: Annotated[Path, typer.Option(help="The folder to put it in.")] = Path("data"),
+    url: Annotated[str | None, typer.Option(help="A mirror of the same archive.")] = None,
+) -> None:
+    """Download CIFAR-10, check its checksum, and print the path to give to --data."""
+    from scalemark.data.download import download_cifar10
+
+    if dataset != "cifar10":
+        raise UsageError(unknown("download", dataset, ["cifar10"]))
+    print(download_cifar10(out, url) if url else download_cifar10(out))

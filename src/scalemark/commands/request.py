@@ -1,0 +1,53 @@
+"""What the user asked for, and its resolution against this machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scalemark.machine import mxnet_env
+from scalemark.machine.survey import Machine, survey, why_no_gpu
+from scalemark.plan.inputs import data_by_workload
+from scalemark.plan.suite import Settings, Suite, load_suite
+
+
+@dataclass(frozen=True)
+class Request:
+    suite: str | None = None
+    # Suite keys, which override the suite's own.
+    flags: dict[str, Any] = field(default_factory=dict)
+    out: Path | None = None
+    strict: bool = False
+    resume: bool = False
+    mxnet_python: str | None = None
+
+
+@dataclass(frozen=True)
+class Resolved:
+    suite: Suite
+    settings: Settings
+    machine: Machine
+    # By workload.
+    data: dict[str, str]
+
+    @property
+    def notices(self) -> list[str]:
+        notices = []
+        if self.machine.fell_back:
+            notices.append(f"This ran on CPU cores because {why_no_gpu(self.machine.gpus)}.")
+        if self.machine.device_type == "cuda" and self.machine.gpus.fault:
+            notices.append(f"{self.machine.gpus.fault} To use CPU cores, pass --device-type cpu.")
+        synthetic = [name for name, data in self.data.items() if data == "synthetic"]
+        if synthetic and any(path != "synthetic" for path in self.settings.data.values()):
+            notices.append(f"No data was given for {', '.join(synthetic)}, so it is synthetic.")
+        return notices
+
+
+def resolve(request: Request) -> Resolved:
+    suite = load_suite(request.suite, request.flags)
+    machine = survey(suite.device_type)
+    settings = suite.resolve(machine.device_type)
+    if request.mxnet_python:
+        mxnet_env.find(machine.device_type, request.mxnet_python)
+    return Resolved(suite, settings, machine, data_by_workload(settings))

@@ -1,0 +1,164 @@
+"""`scalemark run`: launch every trial, saving each result as it comes."""
+
+from __future__ import annotations
+
+import json
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from scalemark.catalog import runner_named
+from scalemark.commands import progress
+from scalemark.commands.request import Request, Resolved, resolve
+from scalemark.errors import UsageError
+from scalemark.launch.bench import Bench, open_bench
+from scalemark.launch.causes import Failure
+from scalemark.machine.survey import environment
+from scalemark.plan import planner
+from scalemark.plan.cells import Cell, Row
+from scalemark.plan.suite import Settings
+from scalemark.store import folder as store
+from scalemark.store.records import Launch, Manifest, Run
+from scalemark_runners.protocol import RankResult, Timing
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    run: Run
+    interrupted: bool
+    # Why the exit status is 1, if it is.
+    complaints: list[str]
+
+
+def plan_only(request: Request) -> tuple[Resolved, list[Row]]:
+    """The plan, without starting or installing either framework."""
+    resolved = resolve(request)
+    cells = planner.expand(resolved.settings, resolved.data, resolved.machine)
+    with open_bench(resolved.machine, progress.say) as bench:
+        bench.prepare_data(cells)
+        return resolved, _rows(bench, cells)
+
+
+def sweep(request: Request) -> Sweep:
+    resolved = resolve(request)
+    settings = resolved.settings
+    cells = planner.expand(settings, resolved.data, resolved.machine)
+    if request.out or request.resume:
+        _check_folder(request, request.out)
+    with open_bench(resolved.machine, progress.say) as bench:
+        bench.prepare_data(cells)
+        for notice in resolved.notices:
+            progress.say(notice)
+        bench.find_frameworks(cells, request.mxnet_python)
+        manifest = Manifest(
+            suite=resolved.suite.name,
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            device_type=settings.device_type,
+            repeats=settings.repeats,
+            rows=_rows(bench, cells),
+            settings=json.loads(json.dumps(asdict(replace(settings, data=resolved.data)))),
+            environment=environment(bench.machine),
+            notices=resolved.notices,
+        )
+        folder = request.out or store.new_folder(resolved.suite.name)
+        with store.claimed(folder):
+            _check_folder(request, folder)
+            interrupted = False
+            done = _begin(folder, manifest)
+            try:
+                _launch_all(bench, settings, folder, manifest.rows, done)
+            except KeyboardInterrupt:
+                interrupted = True
+            run = store.read_run(folder)
+    return Sweep(folder, run, interrupted, _complaints(run, resolved, request.strict))
+
+
+def _rows(bench: Bench, cells: list[Cell]) -> list[Row]:
+    return [planner.row_for(cell, bench.machine, bench.train_samples(cell)) for cell in cells]
+
+
+def _check_folder(request: Request, folder: Path | None) -> None:
+    if folder is None:
+        raise UsageError("--resume needs --out, the folder of the run to continue.")
+    taken = any((folder / name).exists() for name in (store.MANIFEST, "scaling.csv"))
+    if taken and not (request.resume and (folder / store.MANIFEST).exists()):
+        raise UsageError(f"{folder} already holds a run. Pass --resume, or choose another --out.")
+
+
+def _begin(folder: Path, manifest: Manifest) -> set[tuple[str, int]]:
+    """Start a run or take one up again. Return the launches that it already has."""
+    if not (folder / store.MANIFEST).exists():
+        store.save_manifest(folder, manifest)
+        return set()
+    earlier = store.read_run(folder)
+    if changes := earlier.manifest.differences(manifest):
+        raise UsageError(
+            f"cannot resume {folder}, because this is not the same run: {'; '.join(changes)}."
+        )
+    return {(launch.trial, launch.repeat) for launch in earlier.launches if launch.status == "ok"}
+
+
+def _launch_all(
+    bench: Bench, settings: Settings, folder: Path, rows: list[Row], done: set[tuple[str, int]]
+) -> None:
+    order = planner.launch_order(rows, settings.repeats)
+    missing = [(trial, repeat) for trial, repeat in order if (trial.slug, repeat) not in done]
+    failed: set[Cell] = set()
+    for index in progress.track([describe(trial) for trial, _ in missing]):
+        trial, repeat = missing[index]
+        # One failure has decided the cell. Its other repeats would only spend their time limit.
+        if trial in failed:
+            continue
+        launch = measure(bench, settings, trial, repeat, folder)
+        store.save_launch(folder, launch)
+        if launch.status != "ok":
+            failed.add(trial)
+            progress.say(f"Failed: {launch.reason} (log: {folder / launch.log})")
+
+
+def describe(cell: Cell) -> str:
+    return f"{cell.workload} {cell.runner} {cell.devices} x {cell.per_device_batch}"
+
+
+def measure(bench: Bench, settings: Settings, trial: Cell, repeat: int, folder: Path) -> Launch:
+    timing = Timing(settings.steps, settings.min_seconds, settings.warmup, settings.max_warmup)
+    job = replace(bench.job(trial, "measure"), timing=timing)
+    logs = folder / "logs" / f"{trial.slug}_r{repeat}"
+    start = time.monotonic()
+    outcome = bench.launch(trial, job, logs, settings.timeout)
+    ranks = sorted((RankResult(**result) for result in outcome.results), key=lambda r: r.rank)
+    launch = Launch(
+        trial.slug, repeat, "ok", ranks, wall_seconds=round(time.monotonic() - start, 3)
+    )
+    failure = outcome.failure or unsound(trial, ranks)
+    if failure is None:
+        return launch
+    if failure.traceback:
+        progress.say(failure.traceback.rstrip())
+    log = str((failure.log or logs).relative_to(folder))
+    return replace(launch, status="failed", reason=failure.reason, log=log)
+
+
+def unsound(trial: Cell, ranks: list[RankResult]) -> Failure | None:
+    """Training that went wrong has no speed worth printing."""
+    for rank in ranks:
+        if rank.loss is None:
+            return Failure(f"rank-{rank.rank}", "the loss is not finite")
+    synchronous = runner_named(trial.runner).strategy != "dist_async"
+    if synchronous and len({digest for rank in ranks for digest in rank.digests}) > 1:
+        return Failure("", "the replicas ended with different parameters")
+    return None
+
+
+def _complaints(run: Run, resolved: Resolved, strict: bool) -> list[str]:
+    rows = run.manifest.rows
+    failed_trials = {launch.trial for launch in run.launches if launch.status != "ok"}
+    failed = sum(row.status == "failed" or row.trial in failed_trials for row in rows)
+    complaints = [f"{failed} of {len(rows)} cells failed."] if failed else []
+    if strict and resolved.machine.fell_back:
+        complaints.append("--strict: there is no GPU. Pass --device-type cpu if that is intended.")
+    if strict and (short := [row for row in rows if row.shortfall]):
+        complaints.append(f"--strict: {len(short)} cells could not run: {short[0].reason}")
+    return complaints

@@ -1,0 +1,75 @@
+"""A worker's environment: an allow-list of the user's, then the settings that define the cell."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from scalemark.machine.mxnet_env import Interpreter, cache_dir
+from scalemark_runners.protocol import Job
+
+PASSED_ON = (
+    *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LANG", "TZ", "CC", "CXX", "CPATH"),
+    *("LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE", "PYTHONUSERBASE", "PYTHONUTF8", "GLIBC_TUNABLES"),
+)
+PASSED_ON_PREFIXES = (
+    *("LC_", "LD_", "XDG_", "CUDA_", "CUDNN_", "CUBLAS_", "NVIDIA_", "NCCL_", "GLOO_", "UCX_"),
+    *("FI_", "TORCH", "PYTORCH_", "TRITON_", "MXNET_", "OPENBLAS_", "ONEDNN_", "DNNL_", "MKL_"),
+)
+
+
+def worker_variables(
+    job: Job, interpreter: Interpreter, gpu_uuids: Sequence[str], interface: str = "lo"
+) -> dict[str, str]:
+    # A user's own code may need anything: a token, a data path, PYTHONPATH.
+    everything = job.family == "custom"
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if everything or name in PASSED_ON or name.startswith(PASSED_ON_PREFIXES)
+    }
+    variables |= interpreter.variables
+    variables |= {
+        "PYTHONUNBUFFERED": "1",
+        # One thread a device, on one device as on eight, or the baseline would be another machine.
+        "OMP_NUM_THREADS": "1",
+        "MKL_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu_uuids),
+        "NVIDIA_TF32_OVERRIDE": "1" if job.precision == "tf32" else "0",
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+    }
+    if job.precision == "tf32":
+        # Only 0 has a meaning. Without the variable, each library follows its own setting.
+        del variables["NVIDIA_TF32_OVERRIDE"]
+    if job.framework == "gluon":
+        return variables | _mxnet(job)
+    variables.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir() / "compiled"))
+    return variables | _pytorch(job)
+
+
+def _pytorch(job: Job) -> dict[str, str]:
+    variables = {
+        "RANK": str(job.rank),
+        "WORLD_SIZE": str(job.ranks),
+        "LOCAL_RANK": str(job.device_ids[0]),
+    }
+    if job.cuda_graphs:
+        variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    return variables
+
+
+def _mxnet(job: Job) -> dict[str, str]:
+    variables = {
+        "MXNET_CUDNN_AUTOTUNE_DEFAULT": "1",
+        "MXNET_CUDA_ALLOW_TENSOR_CORE": "0" if job.precision in ("fp32", "fp64") else "1",
+        "MXNET_CPU_WORKER_NTHREADS": "1",
+    }
+    if not job.stock:
+        # MXNet's counterpart of fused SGD. 60 tensors is the most that its kernel takes.
+        variables["MXNET_OPTIMIZER_AGGREGATION_SIZE"] = "60"
+        if job.device_type == "cpu" and len(job.device_ids) > 1:
+            # Operators that share a scratch buffer take turns, even on different contexts.
+            variables["MXNET_CPU_TEMP_COPY"] = "4096"
+    return variables

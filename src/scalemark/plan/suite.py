@@ -1,0 +1,142 @@
+"""Suites: the default one, then the chosen one, then flags, each overriding the one before."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from scalemark import text
+from scalemark.catalog import workload_named
+from scalemark.errors import UsageError, unknown
+from scalemark.plan.values import KEYS
+
+MAX_SUITE_BYTES = 1 << 20
+DEVICE_TYPES = ("cuda", "cpu")
+FLAG_NAMES = {"workloads": "workload", "runners": "runner"}
+
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A suite, resolved for one type of device. docs/suites.md describes each key."""
+
+    workloads: tuple[str, ...]
+    runners: tuple[str, ...]
+    devices: tuple[int, ...]
+    scaling: str
+    per_device_batch: dict[str, int]
+    global_batch: dict[str, int]
+    repeats: int
+    steps: int
+    min_seconds: float
+    max_warmup: int
+    timeout: float
+    device_type: str
+    warmup: int | None = None
+    data: dict[str, str] = field(default_factory=dict)
+    oversubscribe: bool = False
+    # Axes: there is a cell for every combination that applies to a runner.
+    precision: tuple[str, ...] = ("fp32",)
+    accumulate: tuple[int, ...] = (1,)
+    bucket_mb: tuple[float | None, ...] = (None,)
+    update_on_kvstore: tuple[bool | None, ...] = (None,)
+    servers: tuple[int, ...] = (1,)
+    devices_per_worker: tuple[int, ...] = (1,)
+    loader_workers: tuple[int | None, ...] = (None,)
+    compile: tuple[bool, ...] = (False,)
+    cuda_graphs: tuple[bool, ...] = (False,)
+    stock: tuple[bool, ...] = (False,)
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    # (the device type that it applies to or None for both, its keys), lowest priority first.
+    layers: list[tuple[str | None, Layer]]
+
+    @property
+    def device_type(self) -> str:
+        asked = [layer["device_type"] for _, layer in self.layers if "device_type" in layer]
+        return str(asked[-1]) if asked else "auto"
+
+    def sets(self, key: str) -> bool:
+        """Whether the key comes from the user's choice of suite or flags, not from the default."""
+        return any(key in layer for _, layer in self.layers[1 + len(DEVICE_TYPES) :])
+
+    def resolve(self, device_type: str) -> Settings:
+        merged: Layer = {}
+        for applies_to, layer in self.layers:
+            if applies_to not in (None, device_type):
+                continue
+            if "steps" in layer:
+                merged["min_seconds"] = 0.0
+            for key, value in layer.items():
+                extends = isinstance(value, dict) and "*" not in value
+                merged[key] = {**merged.get(key, {}), **value} if extends else value
+        merged.pop("description", None)
+        return Settings(**{**merged, "device_type": device_type})
+
+
+def for_workload(table: Mapping[str, Any], workload: str) -> Any:
+    """The entry for the workload, or else for its data set, or else for all, or else None."""
+    keys = (workload, workload_named(workload).family.name, "*")
+    return next((table[key] for key in keys if key in table), None)
+
+
+def shipped_suites() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    checkout = package.parents[1] / "suites"
+    folder = checkout if package.parent.name == "src" and checkout.is_dir() else package / "suites"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def load_suite(name: str | None, flags: Mapping[str, Any]) -> Suite:
+    shipped = shipped_suites()
+    layers = _read(shipped["default"])
+    path = shipped.get(name or "default") or Path(str(name)).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise UsageError(f"{path}: no such suite file.")
+        raise UsageError(unknown("suite", name, shipped))
+    if path != shipped["default"]:
+        layers += _read(path)
+    given = {key: value for key, value in flags.items() if value is not None}
+    return Suite(path.stem, [*layers, (None, _checked(given, None))])
+
+
+def _read(path: Path) -> list[tuple[str | None, Layer]]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SUITE_BYTES + 1)
+        if len(content) > MAX_SUITE_BYTES:
+            raise UsageError(f"{path}: a suite may be at most {MAX_SUITE_BYTES:,} bytes.")
+        raw = tomllib.loads(text.decode(content))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path}: not valid TOML: {error}.") from None
+    sections = {kind: raw.pop(kind, {}) for kind in DEVICE_TYPES}
+    for kind, section in sections.items():
+        if not isinstance(section, dict) or "device_type" in section:
+            raise UsageError(f"{path}: [{kind}] must be a table of keys, without device_type.")
+    return [(kind, _checked(keys, path)) for kind, keys in {None: raw, **sections}.items()]
+
+
+def _checked(keys: Mapping[str, Any], path: Path | None) -> Layer:
+    place = f"{path}: " if path else ""
+    layer = {}
+    for key, value in keys.items():
+        if key not in KEYS:
+            raise UsageError(place + unknown("key", key, [*KEYS, *DEVICE_TYPES]))
+        try:
+            layer[key] = KEYS[key](value)
+        except UsageError as error:
+            raise UsageError(f"{place}{error}") from None
+        except ValueError as error:
+            name = key if path else "--" + FLAG_NAMES.get(key, key).replace("_", "-")
+            raise UsageError(f"{place}{name} {error}") from None
+    return layer
