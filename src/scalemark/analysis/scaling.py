@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 
 from scalemark.analysis.flags import flags_of, larger_baseline
 from scalemark.analysis.resources import resources_of

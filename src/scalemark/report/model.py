@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import MISSING, dataclass, fields
 from typing import TypeVar
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 
 from scalemark.analysis.scaling import LEADING_COLUMNS
 from scalemark.plan.cells import Cell
@@ -24,7 +24,7 @@ KNOBS = {
     for field in fields(Cell)
     if field.default is not MISSING
     and field.name not in {*LEADING_COLUMNS, "nodes", "oversubscribed"}
-}
+} | {"servers": 1, "devices_per_worker": 1}
 DEVICE_HEADINGS = {"cpu": "CPU cores", "cuda": "GPUs"}
 
 
@@ -119,7 +119,8 @@ def conditions_of(record: Record) -> str:
 
 def label_of(record: Record) -> str:
     """The runner, with whichever of its settings are not the defaults."""
-    knobs = [knob(name, record[name]) for name, default in KNOBS.items() if record[name] != default]
+    changed = (name for name, default in KNOBS.items() if record[name] not in (None, default))
+    knobs = [knob(name, record[name]) for name in changed]
     return f"{record['runner']} ({', '.join(knobs)})" if knobs else str(record["runner"])
 
 
@@ -139,7 +140,9 @@ def section_of(records: list[Record], numbers: dict[str, int]) -> Section:
     series = {
         label: sorted(members, key=size_of) for label, members in grouped(records, label_of).items()
     }
-    sizes = [DEVICE_HEADINGS.get(first["device_type"], "Devices"), "Device batch", "Global batch"]
+    shared = any(record["oversubscribed"] for record in records)
+    devices = "Replicas" if shared else DEVICE_HEADINGS.get(first["device_type"], "Devices")
+    sizes = [devices, "Device batch", "Global batch"]
     return Section(
         title=f"{first['workload']}, {first['scaling']} scaling",
         conditions=conditions_of(first),

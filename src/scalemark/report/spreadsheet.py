@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 
 from scalemark.report.text import one_line, records_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text

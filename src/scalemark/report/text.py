@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 
 Record = dict[str, Any]
 
