@@ -103,12 +103,13 @@ def base_python() -> str:
     if "{}.{}".format(*sys.version_info) in PYTHONS:
         return sys.executable
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    probe = "import ctypes, ssl, sys; print(sys.executable)"
     for version in PYTHONS:
         name = f"python{version}"
         # pyenv puts a shim for each version on PATH, but only the selected version's runs.
         for candidate in (shutil.which(name), *pyenv.glob(f"versions/{version}*/bin/{name}")):
-            if candidate and _run([candidate, "-I", "-c", "import ctypes, ssl"]).returncode == 0:
-                return str(candidate)
+            if candidate and (found := _run([candidate, "-I", "-c", probe]).stdout.strip()):
+                return found
     return ">=3.10,<3.12"
 
 
