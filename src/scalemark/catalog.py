@@ -84,7 +84,7 @@ def workload_named(name: str) -> Workload:
         depth = int(match[1])
         if depth % 6 != 2 or not 8 <= depth <= MAX_DEPTH:
             raise UsageError(
-                f'workload "{name}": the depth must be 6n+2, from 8 to {MAX_DEPTH}, such as 20 or 110.'
+                f'workload "{name}": the depth must be 6n+2 (20, 56, 110), from 8 to {MAX_DEPTH}.'
             )
         return Workload(name, FAMILIES["cifar10"], depth)
     choices = ("resnet110-cifar10", "resnet50-imagenet", "FILE.py:FUNCTION")

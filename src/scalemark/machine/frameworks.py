@@ -45,7 +45,7 @@ def locate(
             return Framework(problem=str(error))
     if not all(map(importlib.util.find_spec, ("torch", "torchvision"))):
         return Framework(
-            problem="PyTorch is not installed. Run `make setup`, or `pip install torch torchvision`."
+            problem="PyTorch is not installed. Run `make setup` or `pip install torch torchvision`."
         )
     return Framework(Interpreter(Path(sys.executable), {}))
 

@@ -1,0 +1,64 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from scalemark.machine import gpus, mxnet_env
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpus.inventory().gpus:
+        pytest.skip("needs an NVIDIA GPU")
+
+
+class Scalemark:
+    """The real command, in a process of its own, working in the test's folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.runners = ROOT / "runners"
+
+    def start(self, *arguments, **variables):
+        path = os.pathsep.join([str(ROOT / "src"), str(self.runners)])
+        return subprocess.Popen(
+            [sys.executable, "-m", "scalemark", *map(str, arguments)],
+            cwd=self.folder,
+            env={**os.environ, "PYTHONPATH": path, "COLUMNS": "120", **variables},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def __call__(self, *arguments, status=0, **variables):
+        with self.start(*arguments, **variables) as process:
+            try:
+                out, err = process.communicate(timeout=600)
+            finally:
+                process.kill()
+        assert process.returncode == status, f"exit {process.returncode}\n{out}\n{err}"
+        return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+    def plant(self, file, old, new):
+        """From now on, run on a copy of the runners that has this bug."""
+        if self.runners == ROOT / "runners":
+            self.runners = shutil.copytree(self.runners, self.folder / "planted")
+        path = self.runners / "scalemark_runners" / file
+        source = path.read_text()
+        assert source.count(old) == 1, f"{old!r} should be in {file} once"
+        path.write_text(source.replace(old, new))
+
+
+@pytest.fixture
+def scalemark(tmp_path):
+    return Scalemark(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def mxnet():
+    """MXNet's CPU interpreter. It is an error for it to be missing: `make test` builds it."""
+    return mxnet_env.ensure("cpu")
