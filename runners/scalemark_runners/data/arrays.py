@@ -60,7 +60,7 @@ def augment(images: np.ndarray, variants: np.ndarray) -> np.ndarray:
     count, size = images.shape[:2]
     flip, top, left = np.unravel_index(variants, VARIANTS)
     rows = padded(images).reshape(count, size + 2 * PAD, -1)
-    windows = sliding_window_view(rows, (size, 3 * size), axis=(1, 2))  # type: ignore[call-overload]
+    windows = sliding_window_view(rows, (size, 3 * size), axis=(1, 2))
     crops: np.ndarray = windows[np.arange(count), top, 3 * left].reshape(images.shape)
     mirrored = np.flatnonzero(flip)
     if len(mirrored):

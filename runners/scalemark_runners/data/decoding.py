@@ -82,6 +82,9 @@ def decode_whole(encoded: bytes) -> np.ndarray:
     """Any format and colour space, as RGB."""
     with Image.open(io.BytesIO(encoded)) as image:
         _check_size(*image.size)
+        if image.mode.startswith("I;16"):
+            # Pillow would clip sixteen bits to eight, which leaves a white picture.
+            return np.dstack([(np.asarray(image) >> 8).astype(np.uint8)] * 3)
         return np.array(image.convert("RGB"))
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from scalemark_runners.data import decoding, pool, recordio
 from scalemark_runners.data.sharding import Pick
@@ -67,6 +67,6 @@ class FileSource:
             yield encoded, int(label)
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             place = os.fsdecode(path) + (f" at byte {offset}" if offset >= 0 else "")
-            unknown = isinstance(error, Image.UnidentifiedImageError)
+            unknown = isinstance(error, UnidentifiedImageError)
             cause = "it is not an image" if unknown else error
             raise InputError(f"cannot read {place}: {cause}") from error

@@ -7,6 +7,7 @@ import mmap
 import multiprocessing
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -43,16 +44,14 @@ class DecodePool:
     def _serve(self, fill: Fill, link: Connection) -> None:
         for inherited in self._links:
             inherited.close()
-        while True:
-            try:
+        with suppress(EOFError, ConnectionError):
+            while True:
                 slot, start, pick = link.recv()
-            except (EOFError, ConnectionError):
-                return
-            try:
-                fill(pick, self._images[slot, start:], self._labels[slot, start:])
-                link.send(None)
-            except InputError as error:
-                link.send(error)
+                try:
+                    fill(pick, self._images[slot, start:], self._labels[slot, start:])
+                    link.send(None)
+                except InputError as error:
+                    link.send(error)
 
     def batches(self, picks: Iterable[Pick]) -> Generator[HostBatch, None, None]:
         pending: deque[tuple[int, int]] = deque()
@@ -65,10 +64,13 @@ class DecodePool:
                     yield self._collect(*pending.popleft())
             while pending:
                 yield self._collect(*pending.popleft())
-        except GeneratorExit:
+        except (EOFError, ConnectionError):
+            raise RuntimeError("a loader process died, perhaps for lack of memory") from None
+        except (GeneratorExit, InputError):
             # Unread replies would be taken for those of the next stream.
             for entry in pending:
-                self._collect(*entry)
+                with suppress(InputError, EOFError, ConnectionError):
+                    self._collect(*entry)
             raise
 
     def _submit(self, slot: int, pick: Pick) -> None:
@@ -79,11 +81,7 @@ class DecodePool:
             start += len(part)
 
     def _collect(self, slot: int, size: int) -> HostBatch:
-        for link in self._links:
-            try:
-                error = link.recv()
-            except (EOFError, ConnectionError):
-                raise RuntimeError("a loader process died, perhaps for lack of memory") from None
+        for error in [link.recv() for link in self._links]:
             if error:
                 raise error
         return self._images[slot, :size], self._labels[slot, :size]

@@ -19,7 +19,7 @@ ENDINGS = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zip")
 MAX_UNPACKED_BYTES = 1 << 30
 # An archive is not searched to its end for batches once it has shown this many images.
 ENOUGH_IMAGES = 20
-DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, OSError)
+DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError)
 
 # A file's name without its folders, its size, and a way to read it.
 Member = tuple[str, int, Callable[[], bytes]]
@@ -68,7 +68,7 @@ def _naming_damage(path: Path) -> Iterator[None]:
         yield
     except PermissionError:
         raise
-    except DAMAGE as error:
+    except (*DAMAGE, OSError, ValueError) as error:
         raise UsageError(f"{path} is cut off or damaged. Download or copy it again.") from error
     except RuntimeError as error:
         # How zipfile reports a password, or a compression method that it lacks.

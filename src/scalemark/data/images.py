@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from scalemark.catalog import FAMILIES
 from scalemark.errors import UsageError
@@ -62,7 +62,7 @@ def _opened(source: Source, place: str) -> Iterator[Image.Image]:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or str(error)
-        if isinstance(error, Image.UnidentifiedImageError):
+        if isinstance(error, UnidentifiedImageError):
             cause = "it is not an image"
         elif isinstance(error, Image.DecompressionBombError):
             cause = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels"
