@@ -65,8 +65,10 @@ def _failure(ending: Ending) -> Failure:
         cause = ending.fault.message
     elif status == -signal.SIGKILL:
         cause = "killed by SIGKILL, as happens when the machine runs out of memory"
+    elif status == 0:
+        cause = f"exited before giving a result. {_last_complaint(ending.log)}".strip()
     else:
-        how = f"exited with {status}" if status >= 0 else f"died: {signal.strsignal(-status)}"
+        how = f"exited with {status}" if status > 0 else f"died: {signal.strsignal(-status)}"
         cause = f"{how}. {_last_complaint(ending.log)}".strip()
     for pattern, advice in ADVICE:
         if pattern.search(cause) and status != -signal.SIGKILL:

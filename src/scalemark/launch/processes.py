@@ -134,7 +134,15 @@ def run_processes(
     """`watch` is told at each poll whether the workers are done, and says whether the launch is."""
     logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
-        children = [Child(order, scratch, logs, stack) for order in orders]
+        children = []
+        for order in orders:
+            try:
+                children.append(Child(order, scratch, logs, stack))
+            except OSError as error:
+                if str(error.filename) != str(order.python):
+                    raise
+                cause = f"cannot start {order.python}: {error.strerror}"
+                return Outcome(failure=Failure(order.name, cause))
         workers = [child for child in children if child.order.gives_result]
         started = time.monotonic()
         stalls = StallDetector(started)

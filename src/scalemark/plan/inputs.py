@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import symtable
 import traceback
 from importlib.util import decode_source
@@ -37,8 +38,8 @@ def data_by_workload(settings: Settings) -> dict[str, str]:
 
 
 def _existing(name: str) -> Path:
-    path = Path(name).expanduser()
-    if not path.exists():
+    path = Path(os.path.expanduser(name))
+    if not os.path.exists(path):
         raise UsageError(f'--data: "{name}" does not exist. Give a folder, a file or "synthetic".')
     return path.resolve()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from scalemark import text
-from scalemark.catalog import workload_named
+from scalemark.catalog import FAMILIES, workload_named
 from scalemark.errors import UsageError, unknown
 from scalemark.plan.values import KEYS
 
@@ -76,9 +77,19 @@ class Suite:
                 merged["min_seconds"] = 0.0
             for key, value in layer.items():
                 extends = isinstance(value, dict) and "*" not in value
-                merged[key] = {**merged.get(key, {}), **value} if extends else value
+                merged[key] = _extended(merged.get(key, {}), value) if extends else value
         merged.pop("description", None)
         return Settings(**{**merged, "device_type": device_type})
+
+
+def _extended(earlier: Layer, later: Layer) -> Layer:
+    """A later entry for a data set also overrides earlier ones for that data set's workloads."""
+    kept = {
+        key: value
+        for key, value in earlier.items()
+        if key == "*" or key in FAMILIES or workload_named(key).family.name not in later
+    }
+    return kept | later
 
 
 def for_workload(table: Mapping[str, Any], workload: str) -> Any:
@@ -97,8 +108,8 @@ def shipped_suites() -> dict[str, Path]:
 def load_suite(name: str | None, flags: Mapping[str, Any]) -> Suite:
     shipped = shipped_suites()
     layers = _read(shipped["default"])
-    path = shipped.get(name or "default") or Path(str(name)).expanduser()
-    if not path.is_file():
+    path = shipped.get(name or "default") or Path(os.path.expanduser(str(name)))
+    if not os.path.isfile(path):
         if path.suffix or len(path.parts) > 1:
             raise UsageError(f"{path}: no such suite file.")
         raise UsageError(unknown("suite", name, shipped))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,9 +27,9 @@ def whole(least: int, most: int) -> Check:
 def number(most: float, *, zero: bool = False) -> Check:
     def check(value: Any) -> float:
         real = isinstance(value, int | float) and not isinstance(value, bool)
-        if not real or not math.isfinite(value) or not 0 <= value <= most or not (value or zero):
+        if not real or not 0 <= value <= most or not (value or zero):
             lower = "from 0" if zero else "above 0 and up"
-            raise ValueError(f"must be a number {lower} to {most:,g}, not {value!r}.")
+            raise ValueError(f"must be a number {lower} to {most:,.0f}, not {value!r}.")
         return float(value)
 
     return check

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import itertools
 import json
+import math
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,32 +26,41 @@ LAUNCHES = "launches"
 def new_folder(name: str, parent: Path = Path("results")) -> Path:
     """Make a folder that no other run has, even one started in the same second."""
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
-    parent.mkdir(parents=True, exist_ok=True)
+    with _writing(parent):
+        parent.mkdir(parents=True, exist_ok=True)
     for number in itertools.count(1):
         folder = parent / (stem if number == 1 else f"{stem}-{number}")
-        try:
+        with _writing(parent), suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        return folder
+            return folder
     raise AssertionError("count() has no end")
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"cannot write to {folder}: {error.strerror}. Choose another --out."
+        ) from None
 
 
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Hold the folder against other runs. The kernel lets go when this process ends."""
-    try:
+    with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to {folder}: {error.strerror}. Choose another --out."
-        ) from None
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UsageError(f"another run is writing to {folder}. Choose another --out.") from None
+        except OSError as error:
+            # Lustre and NFS are often mounted without locks, and clusters keep results there.
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
         yield
     finally:
         os.close(descriptor)
@@ -74,8 +85,16 @@ def read_run(folder: Path) -> Run:
     launches = []
     for path in sorted((folder / LAUNCHES).glob("[!.]*.json")):
         with reading(path) as raw:
-            launches.append(Launch(**{**raw, "ranks": [RankResult(**r) for r in raw["ranks"]]}))
+            launches.append(_launch(raw))
     return Run(manifest, launches)
+
+
+def _launch(raw: dict[str, Any]) -> Launch:
+    launch = Launch(**{**raw, "ranks": [RankResult(**rank) for rank in raw["ranks"]]})
+    figures = [figure for rank in launch.ranks for figure in (rank.samples, rank.seconds)]
+    if launch.status == "ok" and not (figures and all(0 < f < math.inf for f in figures)):
+        raise ValueError("a launch that succeeded needs samples and seconds above zero")
+    return launch
 
 
 @contextmanager
@@ -89,5 +108,5 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
                 f"to {FORMAT_VERSION}. Upgrade scalemark."
             )
         yield raw
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({type(error).__name__}: {error}).") from None

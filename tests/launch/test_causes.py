@@ -1,0 +1,50 @@
+import signal
+
+import pytest
+
+from scalemark.launch.causes import Ending, first_cause
+from scalemark_runners.protocol import Fault
+
+
+@pytest.fixture
+def ended(tmp_path):
+    def ending(name, message=None, at=1.0, status=1, log=b""):
+        (tmp_path / name).write_bytes(log)
+        return Ending(name, status, Fault(message, at) if message else None, tmp_path / name)
+
+    return ending
+
+
+def test_the_earlier_exception_is_the_cause(ended):
+    failure = first_cause([ended("a", "KeyError", at=2), ended("b", "ValueError", at=1)])
+    assert (failure.reason, failure.log.name) == ("b: ValueError", "b")
+
+
+def test_a_lost_connection_is_only_an_echo_however_early(ended):
+    raised = ended("a", "RuntimeError: Connection closed by peer", at=1)
+    aborted = ended("b", status=-signal.SIGABRT, log=b"  what():  Connection reset by peer\n")
+    assert first_cause([raised, aborted, ended("c", "ValueError", at=2)]).process == "c"
+    assert first_cause([raised]).process == "a"
+
+
+def test_a_silent_death_beats_an_exception(ended):
+    failure = first_cause([ended("a", "ValueError"), ended("b", status=-signal.SIGKILL)])
+    assert failure.reason.startswith("b: killed by SIGKILL")
+
+
+def test_a_crash_quotes_the_last_complaint_in_its_log(ended):
+    log = b"OldError\n" + b"\xff noise\n" * 9000 + b"Check failed: shape\n  frame 0\n"
+    cause = first_cause([ended("a", status=-signal.SIGSEGV, log=log)]).cause
+    assert cause == "died: Segmentation fault. Check failed: shape"
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("OutOfMemoryError: CUDA out of memory", "try a smaller batch"),
+        ("OSError: No space left on device", "the disk is full"),
+        ("Check failed: bind failed", "a port is in use"),
+    ],
+)
+def test_a_known_cause_gets_advice_and_keeps_its_message(ended, message, advice):
+    assert first_cause([ended("a", message)]).cause.endswith(f"{advice} ({message})")

@@ -1,0 +1,158 @@
+"""Plans for machines that are described, not present. Nothing here is launched."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scalemark.catalog import RUNNERS
+from scalemark.commands.request import Request
+from scalemark.commands.sweep import plan_only, sweep
+from scalemark.errors import UsageError
+from scalemark.launch.processes import Outcome
+from scalemark.machine import frameworks, gpus
+from scalemark.machine.mxnet_env import Interpreter
+from scalemark.machine.survey import Machine
+from scalemark.plan import planner
+from scalemark.plan.inputs import data_by_workload
+from scalemark.plan.suite import load_suite, shipped_suites
+
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+
+
+def cards(count, name="A100", capability=(8, 0)):
+    found = tuple(gpus.Gpu(f"GPU-{n}", name, 40_000, capability, ()) for n in range(count))
+    return gpus.Inventory(found, "550.54")
+
+
+def plan(inventory, suite=None, **flags):
+    machine = Machine("cuda" if inventory.gpus else "cpu", (0, 1), inventory)
+    resolved = load_suite(suite, flags).resolve(machine.device_type)
+    cells = planner.expand(resolved, data_by_workload(resolved), machine)
+    return [planner.row_for(cell, machine, None) for cell in cells]
+
+
+@pytest.fixture
+def describe(monkeypatch):
+    return lambda inventory: monkeypatch.setattr(gpus, "inventory", lambda: inventory)
+
+
+@seeded
+@given(
+    runners=st.lists(st.sampled_from(list(RUNNERS)), min_size=1, max_size=3, unique=True),
+    devices=st.lists(st.integers(1, 12), min_size=1, max_size=4, unique=True),
+    per_device=st.integers(1, 48),
+    total=st.integers(1, 96),
+    accumulate=st.integers(1, 3),
+    present=st.integers(1, 8),
+)
+def test_every_cell_holds_its_batch_and_runs_or_says_why(
+    runners, devices, per_device, total, accumulate, present
+):
+    sizes = {"per_device_batch": per_device, "global_batch": total, "accumulate": accumulate}
+    rows = plan(cards(present), runners=runners, devices=devices, **sizes)
+    assert len({row.cell for row in rows}) == len(rows) == 2 * 2 * len(runners) * len(devices)
+    for row in rows:
+        cell, weak = row.cell, row.cell.scaling == "weak"
+        assert cell.per_device_batch == per_device if weak else cell.global_batch == total
+        divides = weak or total % (cell.devices * accumulate) == 0
+        assert bool(row.trial) == (divides and cell.devices <= present) == (not row.reason)
+        assert row.shortfall == (cell.devices > present)
+        if row.trial:
+            assert cell.per_device_batch * cell.devices * accumulate == cell.global_batch
+
+
+@seeded
+@given(st.sampled_from(list(shipped_suites())), st.integers(0, 8), st.integers(1, 4))
+def test_every_trial_is_launched_once_before_any_is_repeated(suite, present, repeats):
+    rows = plan(cards(present), suite)
+    trials = {row.cell.trial for row in rows if row.trial}
+    order = planner.launch_order(rows, repeats)
+    assert len({trial.slug for trial in trials}) == len(trials) > 0
+    assert len(order) == len(set(order)) == len(trials) * repeats
+    assert [repeat for _, repeat in order] == sorted(repeat for _, repeat in order)
+
+
+def test_eight_gpus_run_the_whole_default_suite_against_shared_baselines():
+    rows = plan(cards(8))
+    assert len(rows) == 2 * 2 * 5 * 4 and all(row.trial for row in rows)
+    baselines = {row.cell.trial for row in rows if row.cell.devices == 1}
+    assert sorted(b.runner for b in baselines) == ["mxnet-baseline"] * 2 + ["torch-baseline"] * 2
+
+
+def test_two_gpus_list_the_larger_counts_as_skipped():
+    assert {(row.cell.devices, row.status, row.reason) for row in plan(cards(2))} == {
+        (1, "", ""),
+        (2, "", ""),
+        (4, "skipped", "needs 4 GPUs; this machine has 2"),
+        (8, "skipped", "needs 8 GPUs; this machine has 2"),
+    }
+
+
+def test_a_runner_that_needs_gpus_has_no_baseline_on_cpu():
+    rows = plan(cards(0), runners=["torch-dp", "mxnet-nccl"])
+    assert all(row.trial is None and "needs GPUs" in row.reason for row in rows)
+
+
+def test_only_counts_above_the_machines_are_oversubscribed():
+    rows = plan(cards(0), "smoke", devices=8, oversubscribe=True)
+    assert all(row.trial and row.cell.oversubscribed == (row.cell.devices > 2) for row in rows)
+
+
+def test_a_knob_multiplies_only_the_runners_that_have_it():
+    rows = plan(cards(2), "smoke", devices=[2], bucket_mb=[1, 5], servers=[1, 2, 3])
+    expected = ["torch-ddp"] * 2 + ["mxnet-device"] + ["mxnet-dist-sync"] * 3
+    assert [row.cell.runner for row in rows] == expected
+
+
+def test_a_huge_plan_is_refused():
+    with pytest.raises(UsageError, match="the limit is 10,000"):
+        plan(cards(8), devices=list(range(1, 1000)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_too_few_gpus_is_a_complaint_only_when_strict(describe, tmp_path, strict):
+    describe(cards(2))
+    done = sweep(Request("smoke", {"devices": "4,8"}, tmp_path, strict))
+    expected = ["--strict: 6 cells could not run: needs 4 GPUs; this machine has 2"]
+    assert done.complaints == (expected if strict else [])
+
+
+def test_strict_minds_a_fall_back_to_cpu_but_not_a_choice_of_it(describe, tmp_path):
+    describe(cards(0))
+    flags = {"precision": "fp16"}
+    assert "no GPU" in sweep(Request("smoke", flags, tmp_path / "a", True)).complaints[0]
+    chosen = flags | {"device_type": "cpu"}
+    assert sweep(Request("smoke", chosen, tmp_path / "b", True)).complaints == []
+
+
+def test_a_broken_driver_fails_every_cell_and_never_falls_back(describe, tmp_path):
+    describe(gpus.Inventory(fault="the driver is not loaded."))
+    done = sweep(Request("smoke", out=tmp_path))
+    assert done.run.manifest.device_type == "cuda"
+    assert {row.reason for row in done.run.manifest.rows} == {"the driver is not loaded."}
+    assert done.complaints == ["6 of 6 cells failed."]
+    _, rows = plan_only(Request("smoke", {"device_type": "cpu", "devices": 1}))
+    assert all(row.trial for row in rows)
+
+
+def test_an_h100_fails_old_mxnet_and_keeps_pytorch(monkeypatch):
+    built_for = {"gluon": ["sm_70", "sm_80", "sm_86"], "pytorch": ["sm_80", "sm_90"]}
+    inventory = cards(2, "H100", (9, 0))
+    located = frameworks.Framework(Interpreter(Path("python")))
+    probed = {}
+    for name, targets in built_for.items():
+        outcome = Outcome(
+            [{"versions": {}, "features": ["cuda", "dist"], "architectures": targets}]
+        )
+        monkeypatch.setattr(frameworks, "run_processes", lambda *_, outcome=outcome: outcome)
+        probed[name] = frameworks.probe(name, located, "cuda", inventory.gpus)
+    machine = Machine("cuda", (0, 1), inventory, probed)
+    for planned in plan(inventory, "smoke"):
+        row = planner.row_for(planned.cell, machine, None)
+        if row.cell.runner == "torch-ddp":
+            assert row.trial
+        else:
+            assert row.status == "failed"
+            assert "no code for H100 (sm_90)" in row.reason and "--mxnet-python" in row.reason
