@@ -29,6 +29,7 @@ class Mover:
         self._job = job
         self._contexts = tuning.contexts(job)
         self._dtype = tuning.dtype(job)
+        self._pinned: dict[tuple[Any, ...], mx.nd.NDArray] = {}
         self._scale, self._shift = (self._everywhere(array) for array in normalisation(job))
 
     def _everywhere(self, array: np.ndarray) -> dict[mx.Context, mx.nd.NDArray]:
@@ -43,8 +44,19 @@ class Mover:
 
     def _send(self, array: np.ndarray, context: mx.Context) -> mx.nd.NDArray:
         """Through pinned memory, from which the engine copies while the step before runs."""
-        staging = mx.cpu_pinned(context.device_id) if context.device_type == "gpu" else context
-        return mx.nd.array(array, staging, array.dtype).as_in_context(context)
+        if context.device_type != "gpu":
+            return mx.nd.array(array, context, array.dtype)
+        return self._pin(array, context).copyto(context)
+
+    def _pin(self, array: np.ndarray, context: mx.Context) -> mx.nd.NDArray:
+        """Buffers are reused: MXNet does not pool pinned memory, and freeing it stalls the GPU."""
+        key = context, array.shape, array.dtype
+        if key not in self._pinned:
+            pinned = mx.cpu_pinned(context.device_id)
+            self._pinned[key] = mx.nd.empty(array.shape, pinned, array.dtype)
+        # The write waits for the last copy out of this buffer.
+        self._pinned[key][:] = array
+        return self._pinned[key]
 
     def _normalise(self, pixels: mx.nd.NDArray) -> mx.nd.NDArray:
         scaled = mx.nd.broadcast_mul(pixels.astype(self._dtype), self._scale[pixels.context])

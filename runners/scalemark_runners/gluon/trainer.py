@@ -47,6 +47,8 @@ class Trainer:
         )
         if job.precision == "fp16":
             amp.init_trainer(self._trainer)
+            scaler = self._trainer._amp_loss_scaler
+            scaler._loss_scale = scaler._next_loss_scale = tuning.first_loss_scale(job)
         self._start_store()
         self.outputs: list[tuple[Any, Any]] = []
         self.on_phase: Callable[[str], None] = lambda phase: None

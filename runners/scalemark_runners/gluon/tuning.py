@@ -17,6 +17,14 @@ def dtype(job: Job) -> str:
     return "float64" if job.precision == "fp64" else "float32"
 
 
+def first_loss_scale(job: Job) -> float:
+    """PyTorch's 2**16 on a mean loss, as a power of two for Gluon's summed one.
+
+    From MXNet's own 2**16, the first steps would overflow and be timed without their update.
+    """
+    return 2.0 ** (16 - (job.per_device_batch - 1).bit_length())
+
+
 def update_on_kvstore(job: Job) -> bool | None:
     """None leaves it to Trainer. Loss scaling has to see the gradients before the update."""
     if job.strategy == "single":

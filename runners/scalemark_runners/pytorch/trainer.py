@@ -37,6 +37,8 @@ class Autocast(nn.Module):
 
 class Trainer:
     def __init__(self, job: Job, first_update: int) -> None:
+        if job.cuda_graphs and len(job.recipe.rates) > 1:
+            raise InputError("a CUDA graph cannot change its learning rate. Drop --cuda-graphs")
         self._job = job
         self._device = tuning.first_device(job)
         self._loss: Callable[..., torch.Tensor] = nn.functional.cross_entropy
@@ -59,6 +61,9 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(job.device_type, enabled=job.precision == "fp16")
 
         self._side = torch.cuda.Stream(self._device) if job.cuda_graphs else None
+        if self._side is not None:
+            # DDP broadcasts the weights, which the main stream may still be laying out.
+            self._side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._side) if self._side else nullcontext():
             self._wrapped = self._wrap()
         self._forward: Any = torch.compile(self._wrapped) if job.compile else self._wrapped

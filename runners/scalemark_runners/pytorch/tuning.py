@@ -38,10 +38,11 @@ def collective_library(job: Job) -> str:
 def set_tf32(allowed: bool) -> None:
     mode = "tf32" if allowed else "ieee"
     backends: Any = torch.backends
+    # The compiler still reads the older flags, which raise unless they agree with the newer.
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
     backends.cuda.matmul.fp32_precision = mode
     backends.cudnn.fp32_precision = mode
     backends.cudnn.conv.fp32_precision = mode
-    backends.cudnn.rnn.fp32_precision = mode
 
 
 def ddp_options(job: Job) -> dict[str, Any]:

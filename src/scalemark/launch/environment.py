@@ -64,6 +64,8 @@ def _mxnet(job: Job) -> dict[str, str]:
     variables = {
         "MXNET_CUDNN_AUTOTUNE_DEFAULT": "1",
         "MXNET_CUDA_ALLOW_TENSOR_CORE": "0" if job.precision in ("fp32", "fp64") else "1",
+        # Inherited as 1, it would round a tf32 cell's inputs to float16.
+        "MXNET_CUDA_TENSOR_OP_MATH_ALLOW_CONVERSION": "0",
         "MXNET_CPU_WORKER_NTHREADS": "1",
     }
     if not job.stock:

@@ -64,7 +64,13 @@ def orders_for(cell: Cell, job: Job, machine: Machine, meeting: Rendezvous) -> l
     has_servers = runner_named(cell.runner).layout == "servers"
 
     def order(name: str, role: str, own: Job) -> Order:
-        variables = worker_variables(own, interpreter, placement.gpu_uuids, meeting.interface)
+        uuids = placement.gpu_uuids
+        if has_servers and uuids:
+            # The store pins memory through the first visible card. If all saw the same one, it
+            # would hold a CUDA context for every process.
+            uuids = [uuids[index] for index in own.device_ids] if role == "worker" else []
+            own = replace(own, device_ids=tuple(range(len(own.device_ids))))
+        variables = worker_variables(own, interpreter, uuids, meeting.interface)
         if has_servers:
             variables |= {
                 "DMLC_ROLE": role,
