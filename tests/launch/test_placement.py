@@ -1,0 +1,126 @@
+"""Where processes go, on machines that are described rather than present."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from scalemark.launch.orders import Rendezvous, job_for, orders_for
+from scalemark.launch.placement import Seat, loader_workers, place
+from scalemark.machine.frameworks import Framework, gpu_problem
+from scalemark.machine.gpus import Gpu, Inventory
+from scalemark.machine.mxnet_env import Interpreter
+from scalemark.machine.survey import Machine
+from scalemark.plan.cells import Cell
+from scalemark.plan.support import obstacle
+
+USABLE = Framework(Interpreter(Path("python")), features=("cuda", "dist", "nccl"))
+
+
+def machine(count, cores=range(16), capability=(8, 0)):
+    """Two sockets of eight cores, with up to two cards on each."""
+    sockets = tuple(range(8)), tuple(range(8, 16))
+    cards = [Gpu(f"GPU-{n}", "Card", 40960, capability, sockets[n // 2]) for n in range(count)]
+    frameworks = {"pytorch": USABLE, "gluon": USABLE}
+    return Machine("cuda", tuple(cores), Inventory(tuple(cards)), frameworks)
+
+
+def cell(runner, devices, device_type="cuda", **knobs):
+    return Cell("resnet8-cifar10", runner, "weak", device_type, devices, 8, 8 * devices, **knobs)
+
+
+def visible(chosen, on):
+    orders = orders_for(chosen, job_for(chosen, "measure"), on, Rendezvous(1))
+    return {o.name: (o.variables["CUDA_VISIBLE_DEVICES"], o.job.device_ids) for o in orders}
+
+
+def test_ranks_share_out_the_cores_near_their_cards():
+    assert place(cell("torch-ddp", 4), machine(4)).seats == [
+        Seat((0,), (0, 2, 4, 6)),
+        Seat((1,), (1, 3, 5, 7)),
+        Seat((2,), (8, 10, 12, 14)),
+        Seat((3,), (9, 11, 13, 15)),
+    ]
+
+
+@pytest.mark.parametrize("runner", ["torch-dp", "mxnet-device", "mxnet-nccl"])
+def test_one_process_gets_all_of_its_cards_and_their_cores(runner):
+    placement = place(cell(runner, 2), machine(4))
+    assert placement.seats == [Seat((0, 1), tuple(range(8)))]
+    assert placement.gpu_uuids == ["GPU-0", "GPU-1"]
+
+
+def test_a_rank_stays_on_the_allowed_cores_even_if_none_is_near():
+    seats = place(cell("torch-ddp", 4), machine(4, cores=[9])).seats
+    assert [seat.cores for seat in seats] == [(9,)] * 4
+
+
+def test_oversubscribed_replicas_share_a_card():
+    ddp, dp = (cell(runner, 2, oversubscribed=True) for runner in ("torch-ddp", "torch-dp"))
+    assert visible(ddp, machine(1)) == {"rank-0": ("GPU-0", (0,)), "rank-1": ("GPU-0", (0,))}
+    assert visible(dp, machine(1)) == {"rank-0": ("GPU-0", (0, 0))}
+
+
+def test_ddp_ranks_see_each_others_cards_for_peer_to_peer_copies():
+    assert visible(cell("torch-ddp", 2), machine(4)) == {
+        "rank-0": ("GPU-0,GPU-1", (0,)),
+        "rank-1": ("GPU-0,GPU-1", (1,)),
+    }
+
+
+def test_mxnet_workers_see_only_their_own_cards_and_servers_none():
+    seen = visible(cell("mxnet-dist-sync", 4, servers=1, devices_per_worker=2), machine(4))
+    assert seen["worker-0"] == ("GPU-0,GPU-1", (0, 1))
+    assert seen["worker-1"] == ("GPU-2,GPU-3", (0, 1))
+    assert seen["server-0"][0] == seen["scheduler"][0] == ""
+
+
+def test_a_cpu_cell_keeps_to_one_core_a_device():
+    on_cpu = replace(machine(4, cores=[2, 5, 7]), device_type="cpu")
+    placement = place(cell("mxnet-dist-sync", 2, "cpu"), on_cpu)
+    assert [seat.cores for seat in placement.seats] == [(2,), (5,)]
+    assert (placement.cores, placement.gpu_uuids) == ((2, 5), [])
+
+
+@pytest.mark.parametrize(
+    ("knobs", "cores", "expected"),
+    [
+        ({}, 8, 7),
+        ({}, 1, 1),
+        ({}, 96, 32),
+        ({"stock": True}, 96, 4),
+        ({"loader_workers": 0}, 8, 0),
+        ({"device_type": "cpu"}, 1, 0),
+    ],
+)
+def test_spare_cores_load_data(knobs, cores, expected):
+    seat = Seat((0,), tuple(range(cores)))
+    assert loader_workers(cell("torch-ddp", 1, **knobs), seat) == expected
+
+
+@pytest.mark.parametrize(
+    ("chosen", "reason", "shortfall"),
+    [
+        (cell("torch-ddp", 2), "needs 2 GPUs; this machine has 1", True),
+        (cell("torch-ddp", 1, precision="tf32"), "Ampere", True),
+        (cell("mxnet-device", 1, precision="bf16"), "cannot train in bf16", False),
+        (cell("mxnet-dist-async", 1, precision="fp16"), "loss scaling", False),
+        (cell("mxnet-nccl", 2, oversubscribed=True), "two replicas on one GPU", False),
+        (cell("torch-ddp", 2, oversubscribed=True, cuda_graphs=True), "gloo", False),
+    ],
+)
+def test_what_one_volta_card_cannot_run_is_skipped_with_the_reason(chosen, reason, shortfall):
+    blocked = obstacle(chosen, machine(1, capability=(7, 0)))
+    assert reason in blocked.reason
+    assert (blocked.status, blocked.shortfall) == ("skipped", shortfall)
+
+
+def test_a_build_with_no_code_for_the_card_fails_only_its_own_cells():
+    hopper = machine(1, capability=(9, 0))
+    wheel = replace(USABLE, architectures=("sm_70", "sm_80", "sm_86"))
+    problem = gpu_problem(wheel, hopper.gpus.gpus, None)
+    assert "sm_90" in problem
+    assert not gpu_problem(wheel, machine(1).gpus.gpus, None)
+    hopper.frameworks["gluon"] = replace(wheel, problem=problem, cannot_use_gpus=True)
+    assert obstacle(cell("mxnet-device", 1), hopper).status == "failed"
+    assert obstacle(cell("torch-ddp", 1), hopper) is None
