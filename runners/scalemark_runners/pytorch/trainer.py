@@ -49,7 +49,7 @@ class Trainer:
             self._model.to(self._device).train()
         else:
             self._model = models.build(job).to(self._device)
-            self._model.to(memory_format=tuning.memory_format(job))  # type: ignore[call-overload]
+            self._model.to(memory_format=tuning.memory_format(job))
         self._parameters = [p for p in self._model.parameters() if p.requires_grad]
 
         self._autocast: Callable[[], Any] = nullcontext
