@@ -40,6 +40,8 @@ class Settings:
     warmup: int | None = None
     data: dict[str, str] = field(default_factory=dict)
     oversubscribe: bool = False
+    # The [converge] table; see `arms.Training`.
+    converge: dict[str, Any] = field(default_factory=dict)
     # Axes: there is a cell for every combination that applies to a runner.
     precision: tuple[str, ...] = ("fp32",)
     accumulate: tuple[int, ...] = (1,)
@@ -134,7 +136,7 @@ def _read(path: Path) -> list[tuple[str | None, Layer]]:
     for kind, section in sections.items():
         if not isinstance(section, dict) or "device_type" in section:
             raise UsageError(f"{path}: [{kind}] must be a table of keys, without device_type.")
-    return [(kind, _checked(keys, path)) for kind, keys in {None: raw, **sections}.items()]
+    return [(kind, _checked(keys, path)) for kind, keys in [(None, raw), *sections.items()]]
 
 
 def _checked(keys: Mapping[str, Any], path: Path | None) -> Layer:

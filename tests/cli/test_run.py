@@ -1,0 +1,147 @@
+"""`scalemark run` and `report`, with real frameworks in real processes."""
+
+import csv
+import json
+import random
+
+import pytest
+
+# Oversubscribing changes nothing on two cores, and lets these pass on one.
+TINY = (
+    *("run", "smoke", "--out", "out", "--device-type", "cpu", "--oversubscribe"),
+    *("--steps", 3, "--warmup", 1, "--per-device-batch", 4),
+)
+STORES = {
+    "mxnet-local": "local",
+    "mxnet-device": "device",
+    "mxnet-dist-sync": "dist_sync",
+    "mxnet-dist-device-sync": "dist_device_sync",
+    "mxnet-dist-async": "dist_async",
+}
+
+
+def each(flag, *values):
+    return [word for value in values for word in (flag, value)]
+
+
+def rows_of(folder):
+    with (folder / "scaling.csv").open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_every_cpu_runner_trains_on_two_devices_and_report_rebuilds(scalemark, mxnet, tmp_path):
+    records = [bytes([n % 10]) + random.Random(n).randbytes(3072) for n in range(40)]
+    (tmp_path / "my data").mkdir()
+    (tmp_path / "my data/data_batch_1.bin").write_bytes(b"".join(records))
+    done = scalemark(*TINY, "--data", "my data", *each("--runner", "torch-ddp", *STORES))
+    out = tmp_path / "out"
+    assert "CPU" in done.stdout[:300]
+
+    planned = json.loads((out / "run.json").read_text())["rows"]
+    assert len(planned) == 12 and len(list((out / "launches").iterdir())) == 6 + 2
+    parameters = set()
+    for plan, row in zip(planned, rows_of(out), strict=True):
+        runner, devices = row["runner"], int(row["devices"])
+        assert (runner, devices) == (plan["cell"]["runner"], plan["cell"]["devices"])
+        assert (row["status"], int(row["updates_per_epoch"])) == ("ok", 10 // devices)
+        ranks = json.loads((out / f"launches/{plan['trial']}_r0.json").read_text())["ranks"]
+        assert sum(len(rank["digests"]) for rank in ranks) == devices
+        seconds = max(rank["seconds"] for rank in ranks)
+        assert float(row["samples_per_sec"]) == pytest.approx(3 * 4 * devices / seconds, rel=0.01)
+        key = "kvstore" if runner in STORES else "wrapper"
+        expected = STORES.get(runner, "DistributedDataParallel") if devices == 2 else None
+        for rank in ranks:
+            assert rank["effective"][key] == expected
+            assert (rank["train_samples"], len(rank["warmup_seconds"])) == (40, 1)
+            parameters.add(rank["effective"]["parameters"])
+    assert len(parameters) == 1
+
+    written = files_of(out)
+    for name in ("scaling.csv", "scaling.md"):
+        (out / name).unlink()
+    assert scalemark("report", "out").stdout == done.stdout
+    assert files_of(out) == written
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mine.toml"], 'mine.toml: unknown key "repeat"'),
+        (["smok"], 'Did you mean "smoke"?'),
+        (["--runner", "mxnet-devcie"], 'Did you mean "mxnet-device"?'),
+        (["--per-gpu-batch", 0], "must be a whole number"),
+        (["--data", "nowhere"], '"nowhere" does not exist'),
+        (["smoke", "--data", "mine.toml"], "mine.toml"),
+        (["--resume"], "--resume needs --out"),
+    ],
+)
+def test_bad_input_gets_one_message_and_no_folder(scalemark, tmp_path, arguments, message):
+    (tmp_path / "mine.toml").write_text("repeat = 3")
+    done = scalemark("run", *arguments, status=2)
+    (line,) = [line for line in done.stderr.splitlines() if not line.startswith("Reading ")]
+    assert message in line and done.stdout == ""
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.toml"]
+
+
+def test_a_dry_run_counts_launches_and_writes_nothing(scalemark, tmp_path):
+    plan = json.loads(scalemark(*TINY, "--repeats", 2, "--dry-run", "--json").stdout)
+    assert (len(plan["cells"]), plan["launches"]) == (6, 2 * (3 + 2))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_crash_a_nan_and_diverged_replicas_fail_and_the_sweep_goes_on(scalemark, tmp_path):
+    # The number of passes chooses the bug, so that one sweep meets them all.
+    update = "self._scaler.update()"
+    bugs = (
+        "assert (len(batches), self._job.rank) != (1, 1), 'planted'",
+        "if len(batches) == 2: self._parameters[-1].data.fill_(torch.nan)",
+        "if len(batches) == 3: self._parameters[-1].data.add_(self._job.rank)",
+    )
+    scalemark.plant("pytorch/trainer.py", update, "\n        ".join([update, *bugs]))
+    passes = each("--accumulate", 1, 2, 3, 4)
+    scalemark(*TINY, "--runner", "torch-ddp", "--devices", "2,", *passes, status=1)
+    crashed, nan, diverged, sound = rows_of(tmp_path / "out")
+    assert "rank-1: AssertionError: planted" in crashed["reason"]
+    assert "Traceback" in (tmp_path / "out" / crashed["log"]).read_text()
+    assert "not finite" in nan["reason"]
+    assert "different parameters" in diverged["reason"]
+    for row in (crashed, nan, diverged):
+        assert (row["status"], row["samples_per_sec"]) == ("failed", "")
+        assert (tmp_path / "out" / row["log"]).exists()
+    assert sound["status"] == "ok"
+
+
+def test_timed_out_cells_are_rows_and_only_resume_may_go_on(scalemark, mxnet, tmp_path):
+    command, out = (*TINY, "--runner", "mxnet-device"), tmp_path / "out"
+    scalemark(*command, "--timeout", 0.01, status=1)
+    assert [row["status"] for row in rows_of(out)] == ["failed", "failed"]
+    for row in rows_of(out):
+        assert "timed out" in row["reason"] and (out / row["log"]).is_file()
+
+    before = files_of(out)
+    assert "already holds a run" in scalemark(*command, status=2).stderr
+    assert "steps was 3 and is 4" in scalemark(*command, "--resume", "--steps", 4, status=2).stderr
+    assert files_of(out) == before
+
+    scalemark(*command, "--resume")
+    assert [row["status"] for row in rows_of(out)] == ["ok", "ok"]
+    kept, lost = sorted((out / "launches").iterdir())
+    record = kept.read_bytes()
+    lost.unlink()
+    scalemark(*command, "--resume")
+    assert kept.read_bytes() == record and lost.exists()
+
+
+def test_without_mxnet_the_pytorch_rows_still_come_out(scalemark, tmp_path):
+    (tmp_path / "file").touch()
+    nowhere = {"SCALEMARK_CACHE": str(tmp_path / "file/cache"), "SCALEMARK_MXNET_PYTHON": ""}
+    compiled = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
+    done = scalemark(*TINY, "--devices", 1, "--json", **nowhere, **compiled)
+    torch, *others = json.loads(done.stdout)["cells"]
+    assert torch["status"] == "ok" and torch["samples_per_sec"] > 0
+    assert [cell["status"] for cell in others] == ["skipped", "skipped"]
+    assert all("Set SCALEMARK_CACHE" in cell["reason"] for cell in others)
