@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -126,7 +127,8 @@ def with_suite_options(*, without: tuple[str, ...] = ()) -> Callable[[Command], 
 def data_table(values: list[str]) -> dict[str, str]:
     """Each value is a path, or NAME=PATH pairs. Several bare paths are told apart by content."""
     name = r"(?:cifar10|imagenet|resnet\d+-\w+)="
-    table, bare = {}, []
+    table: dict[str, str] = {}
+    bare = []
     for value in values:
         if re.match(name, value) and not Path(value).exists():
             table.update(pair.split("=", 1) for pair in re.split(rf"[,\s]+(?={name})", value))
@@ -137,7 +139,7 @@ def data_table(values: list[str]) -> dict[str, str]:
     from scalemark.data.prepare import family_of
 
     for path in bare:
-        family = family_of(Path(path).expanduser())
+        family = family_of(Path(os.path.expanduser(path)))
         if table.setdefault(family, path) != path:
             raise UsageError(f"--data: both {table[family]} and {path} are {family} data.")
     return table

@@ -13,7 +13,8 @@ from scalemark.cli import options, output
 from scalemark.commands.progress import say
 
 if TYPE_CHECKING:
-    from scalemark.commands.request import Request
+    from scalemark.commands.request import Resolved
+    from scalemark.plan.cells import Row
     from scalemark.store.records import Run
 
 
@@ -30,11 +31,13 @@ def run(
 ) -> None:
     """Measure samples/sec and scaling efficiency."""
     from scalemark.commands.request import Request
-    from scalemark.commands.sweep import sweep
+    from scalemark.commands.sweep import plan_only, sweep
 
     request = Request(suite, flags, out, strict, resume, mxnet_python)
     if dry_run:
-        _show_plan(request, json)
+        resolved, rows = plan_only(request)
+        _show_plan(resolved, rows, json)
+        output.finish(resolved.shortfalls(rows) if strict else [])
         return
     done = sweep(request)
     publish(done.folder, done.run, json)
@@ -65,11 +68,9 @@ def publish(folder: Path, stored: Run, json: bool) -> None:
     say(f"Tables: {folder / 'scaling.md'} and {folder / 'scaling.csv'}")
 
 
-def _show_plan(request: Request, json: bool) -> None:
-    from scalemark.commands.sweep import plan_only
+def _show_plan(resolved: Resolved, rows: list[Row], json: bool) -> None:
     from scalemark.plan.planner import launch_order
 
-    resolved, rows = plan_only(request)
     settings = resolved.settings
     launches = len(launch_order(rows, settings.repeats))
     if json:

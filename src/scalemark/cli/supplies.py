@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.progress import Progress
 
-from scalemark.commands.progress import say
+from scalemark.commands.progress import console, say
 from scalemark.errors import ScalemarkError, UsageError, unknown
 
 
@@ -40,4 +41,11 @@ def download(
 
     if dataset != "cifar10":
         raise UsageError(unknown("download", dataset, ["cifar10"]))
-    print(download_cifar10(out, url) if url else download_cifar10(out))
+    with Progress(console=console, transient=True) as bar:
+        task = bar.add_task("CIFAR-10, 170 MB", total=None)
+        path = download_cifar10(
+            out,
+            *[url] if url else [],
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    print(path)

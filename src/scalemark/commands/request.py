@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from scalemark.machine import mxnet_env
 from scalemark.machine.survey import Machine, survey, why_no_gpu
+from scalemark.plan.cells import Row
 from scalemark.plan.inputs import data_by_workload
 from scalemark.plan.suite import Settings, Suite, load_suite
 
@@ -42,6 +44,15 @@ class Resolved:
         if synthetic and any(path != "synthetic" for path in self.settings.data.values()):
             notices.append(f"No data was given for {', '.join(synthetic)}, so it is synthetic.")
         return notices
+
+    def shortfalls(self, rows: Sequence[Row]) -> list[str]:
+        """What --strict objects to."""
+        found = []
+        if self.machine.fell_back:
+            found.append("--strict: there is no GPU. Pass --device-type cpu if that is intended.")
+        if short := [row for row in rows if row.shortfall]:
+            found.append(f"--strict: {len(short)} cells could not run: {short[0].reason}")
+        return found
 
 
 def resolve(request: Request) -> Resolved:

@@ -51,6 +51,11 @@ class Cell:
         return replace(self, scaling="", runner=baseline, **cleared)  # type: ignore[arg-type]
 
     @property
+    def label(self) -> str:
+        sizes = f"{self.devices} x {self.per_device_batch}"
+        return " ".join([self.workload, self.runner, sizes, *self.knobs])
+
+    @property
     def knobs(self) -> list[str]:
         """The settings that are not at their defaults, as name=value."""
         usual = {

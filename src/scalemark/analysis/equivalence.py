@@ -1,0 +1,76 @@
+"""Judge what the ranks of one `verify` launch found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+TOLERANCE = 1e-9
+QUANTITIES = ("logits", "loss", "gradients", "weights")
+
+ASYNC_NOTE = (
+    "dist_async is not the same training: each push is an update of its own, in any order. What "
+    "holds, and is checked: disjoint shards, the first step's logits and loss, and that every "
+    "push is applied exactly once. Later steps, and equal replicas, do not hold."
+)
+KNOWN_DIFFERENCES = (
+    "Batch-norm's running statistics are not compared. On a CPU, MXNet's variance is the biased "
+    "one and PyTorch's the unbiased; each replica keeps its own. Training does not read them.",
+    "In float32 the frameworks round differently and a deep network amplifies it, so they drift "
+    "apart within a few steps. That is why this check is in float64.",
+)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    status: str
+    reason: str = ""
+    # The largest relative error, or None if there is none or it is not finite.
+    error: float | None = None
+    errors: dict[str, float | None] = field(default_factory=dict)
+    failed_checks: list[str] = field(default_factory=list)
+
+
+def judge(ranks: Sequence[dict[str, Any]], samples: int, synchronous: bool) -> Judgement:
+    problems = {}
+    if problem := _shard_problem(ranks, samples):
+        problems["shards"] = problem
+    errors: dict[str, float] = {}
+    if all(rank["same_network"] for rank in ranks):
+        for name in QUANTITIES if synchronous else QUANTITIES[:-1]:
+            found = sorted(
+                (step, math.inf if math.isnan(by_name[name]) else by_name[name])
+                for rank in ranks
+                for step, by_name in enumerate(rank["errors"], 1)
+                if name in by_name
+            )
+            errors[name] = max(error for _, error in found)
+            if beyond := [(step, error) for step, error in found if error > TOLERANCE]:
+                problems[name] = f"off by {beyond[0][1]:.1e} at step {beyond[0][0]}"
+        if synchronous and len({digest for rank in ranks for digest in rank["digests"]}) > 1:
+            problems["replicas"] = "they end with different parameters"
+    else:
+        problems["network"] = "its parameters do not have the reference's shapes"
+    return Judgement(
+        status="failed" if problems else "ok",
+        reason="; ".join(f"{name}: {problem}" for name, problem in problems.items()),
+        error=_finite(max(errors.values(), default=math.inf)),
+        errors={name: _finite(error) for name, error in errors.items()},
+        failed_checks=list(problems),
+    )
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
+
+
+def _shard_problem(ranks: Sequence[dict[str, Any]], samples: int) -> str:
+    epochs = list(zip(*(rank["shards"] for rank in ranks), strict=True))
+    taken = [sorted(index for shard in epoch for index in shard) for epoch in epochs]
+    if any(len(set(indices)) < len(indices) for indices in taken):
+        return "they overlap"
+    if any(indices != list(range(samples)) for indices in taken):
+        return "they do not cover the data"
+    return "they are the same in every epoch" if epochs[0] == epochs[1] else ""
