@@ -9,12 +9,14 @@ quoted = '$(subst ','\'',$(value $1))'
 option = $(if $(value $2),$1 $(call quoted,$2))
 OPTIONS = $(call option,--devices,GPUS) $(call option,--data,DATA) $(ARGS)
 
-.PHONY: help setup bench smoke test lint gpu-check
+SPEED := tests/benchmarks/test_speed.py --tb=line --benchmark-columns=median,iqr,rounds
+
+.PHONY: help setup bench smoke test perf diagnose-score lint gpu-check
 # Two targets at once would spoil each other's timings.
 .NOTPARALLEL:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
 
 setup: $(READY) ## Install scalemark, PyTorch and the development tools into .venv
 
@@ -27,6 +29,12 @@ smoke: $(READY) ## A quick run that shows whether everything works
 test: $(READY) ## Run the tests, on both frameworks: [ARGS='-k name']
 	$(BIN)/scalemark setup-mxnet --device-type cpu
 	$(BIN)/python -m pytest $(ARGS)
+
+perf: $(READY) ## Measure the runners against plain baselines: [CIFAR10=path] [IMAGENET=path]
+	$(BIN)/python -m pytest $(SPEED) -m 'not gpu' $(ARGS)
+
+diagnose-score: $(READY) ## Plant real faults, and count how often diagnose names them
+	$(BIN)/python tests/faults/score.py
 
 lint: $(READY) ## Check style, types and the import rules
 	$(BIN)/ruff check .
@@ -41,7 +49,7 @@ REQUIRE_GPU := import sys; from scalemark.machine.gpus import inventory; found =
 	found.gpus or sys.exit("make gpu-check needs an NVIDIA GPU: " + (found.fault or \
 	("CUDA_VISIBLE_DEVICES hides them all." if found.hidden else "this machine has none. Try make test.")))
 
-gpu-check: ## Run the GPU tests and a short sweep; one card is enough
+gpu-check: ## Run the GPU tests, a short sweep and the GPU speed lines; one card is enough
 	@set -e; python=$(call quoted,PYTHON); \
 	if [ ! -d .venv ] && "$$python" -c 'import $(NEEDED)' 2>/dev/null; then \
 		export PYTHONPATH="$$PWD/src:$$PWD/runners$${PYTHONPATH:+:$$PYTHONPATH}"; \
@@ -50,7 +58,8 @@ gpu-check: ## Run the GPU tests and a short sweep; one card is enough
 	fi; \
 	"$$python" -c '$(REQUIRE_GPU)'; \
 	"$$python" -m pytest -m gpu; \
-	"$$python" -m scalemark run gpu-check --device-type cuda --oversubscribe $(OPTIONS)
+	"$$python" -m scalemark run gpu-check --device-type cuda --oversubscribe $(OPTIONS); \
+	"$$python" -m pytest $(SPEED) -m gpu
 
 # Named apart, because `make -n` really runs any recipe that spells out $(MAKE).
 SETUP = $(MAKE) --silent --no-print-directory setup

@@ -40,6 +40,14 @@ def import_package_alone() -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
+def task_module(task: str) -> str:
+    """One of ours by name, or a script by its path, as the speed benchmarks' baselines are."""
+    if not task.endswith(".py"):
+        return f"scalemark_runners.tasks.{task}"
+    sys.path.insert(0, str(Path(task).parent))
+    return Path(task).stem
+
+
 def work(job_path: Path) -> int:
     from scalemark_runners import faults, protocol, pulse
 
@@ -49,7 +57,7 @@ def work(job_path: Path) -> int:
         os.sched_setaffinity(0, job.cores)
     pulse.connect(job.pulse_fd)
     try:
-        task = importlib.import_module(f"scalemark_runners.tasks.{job.task}")
+        task = importlib.import_module(task_module(job.task))
         protocol.write_json(protocol.result_path(job_path), task.run(job))
     except (Exception, SystemExit) as error:
         raised_at = time.time()

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from itertools import pairwise
-
-import mxnet as mx
+from typing import Any
 
 
 class EngineClock:
-    """Waits for each step only once the next is queued, so the engine never runs dry or away."""
+    """Waits for a step's loss once the next is queued, so the engine never runs dry or away.
 
-    def __init__(self, first_layer: mx.gluon.Parameter) -> None:
-        # Its gradient is the last to be computed, so its update marks the end of a step.
-        self._first_layer = first_layer
-        self._markers: list[mx.nd.NDArray] = []
+    Steps are thus timed from one loss to the next. That leaves the first span short by a backward
+    pass and the last long by one, so those two are given their mean.
+    """
+
+    def __init__(self, outputs: Callable[[], list[tuple[Any, Any]]]) -> None:
+        self._outputs = outputs
+        self._queued: list[tuple[Any, Any]] = []
         self._stamps = [time.perf_counter()]
 
     def tick(self) -> None:
-        markers = [weight.slice_axis(0, 0, 1) for weight in self._first_layer.list_data()]
-        self._await_markers()
-        self._markers = markers
-
-    def _await_markers(self) -> None:
-        if self._markers:
-            for marker in self._markers:
-                marker.wait_to_read()
+        if self._queued:
+            for _, loss in self._queued:
+                loss.wait_to_read()
             self._stamps.append(time.perf_counter())
-            self._markers = []
+        self._queued = self._outputs()
 
     def step_seconds(self) -> list[float]:
-        self._await_markers()
-        return [end - start for start, end in pairwise(self._stamps)]
+        if not self._queued:
+            return []
+        spans = [end - start for start, end in pairwise([*self._stamps, time.perf_counter()])]
+        if len(spans) > 1:
+            spans[0] = spans[-1] = (spans[0] + spans[-1]) / 2
+        return spans

@@ -110,7 +110,7 @@ class Trainer:
             return list(scaled)
 
     def clock(self) -> EngineClock:
-        return EngineClock(self._parameters[0])
+        return EngineClock(lambda: self.outputs)
 
     def weights(self) -> list[np.ndarray]:
         return [parameter.list_data()[0].asnumpy() for parameter in self._parameters]
@@ -130,6 +130,10 @@ class Trainer:
         self._trainer._allreduce_grads()
 
     def share_statistics(self) -> None:
+        if self._servers and self._job.strategy == "dist_async":
+            # Each worker has the weights of its own last pull. The server's are the model.
+            for key, parameter in enumerate(self._parameters):
+                self._servers.store.pull(key, parameter.list_data())
         firsts = [parameter.list_data()[0] for parameter in self._statistics]
         joined = mx.nd.concat(*firsts, dim=0)
         if self._servers:

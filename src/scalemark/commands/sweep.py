@@ -14,6 +14,8 @@ from scalemark.commands.request import Request, Resolved, resolve
 from scalemark.errors import UsageError
 from scalemark.launch.bench import Bench, open_bench
 from scalemark.launch.causes import Failure
+from scalemark.launch.placement import place
+from scalemark.machine import telemetry
 from scalemark.machine.survey import environment
 from scalemark.plan import planner
 from scalemark.plan.cells import Cell, Row
@@ -106,7 +108,7 @@ def _launch_all(
     order = planner.launch_order(rows, settings.repeats)
     missing = [(trial, repeat) for trial, repeat in order if (trial.slug, repeat) not in done]
     failed: set[Cell] = set()
-    for index in progress.track([describe(trial) for trial, _ in missing]):
+    for index in progress.track([trial.label for trial, _ in missing]):
         trial, repeat = missing[index]
         # One failure has decided the cell. Its other repeats would only spend their time limit.
         if trial in failed:
@@ -118,23 +120,21 @@ def _launch_all(
             progress.say(f"Failed: {launch.reason} (log: {folder / launch.log})")
 
 
-def describe(cell: Cell) -> str:
-    return f"{cell.workload} {cell.runner} {cell.devices} x {cell.per_device_batch}"
-
-
 def measure(bench: Bench, settings: Settings, trial: Cell, repeat: int, folder: Path) -> Launch:
     timing = Timing(settings.steps, settings.min_seconds, settings.warmup, settings.max_warmup)
     job = replace(bench.job(trial, "measure"), timing=timing)
     logs = folder / "logs" / f"{trial.slug}_r{repeat}"
     start = time.monotonic()
-    outcome = bench.launch(trial, job, logs, settings.timeout)
+    with telemetry.sampling(place(trial, bench.machine).gpu_uuids) as readings:
+        outcome = bench.launch(trial, job, logs, settings.timeout)
     ranks = sorted((RankResult(**result) for result in outcome.results), key=lambda r: r.rank)
     launch = Launch(
         trial.slug, repeat, "ok", ranks, wall_seconds=round(time.monotonic() - start, 3)
     )
     failure = outcome.failure or unsound(trial, ranks)
     if failure is None:
-        return launch
+        window = ranks[0].opened_at or 0, launch.seconds
+        return replace(launch, telemetry=telemetry.summarise(readings, *window))
     if failure.traceback:
         progress.say(failure.traceback.rstrip())
     log = str((failure.log or logs).relative_to(folder))
@@ -157,8 +157,4 @@ def _complaints(run: Run, resolved: Resolved, strict: bool) -> list[str]:
     failed_trials = {launch.trial for launch in run.launches if launch.status != "ok"}
     failed = sum(row.status == "failed" or row.trial in failed_trials for row in rows)
     complaints = [f"{failed} of {len(rows)} cells failed."] if failed else []
-    if strict and resolved.machine.fell_back:
-        complaints.append("--strict: there is no GPU. Pass --device-type cpu if that is intended.")
-    if strict and (short := [row for row in rows if row.shortfall]):
-        complaints.append(f"--strict: {len(short)} cells could not run: {short[0].reason}")
-    return complaints
+    return complaints + (resolved.shortfalls(rows) if strict else [])

@@ -1,0 +1,109 @@
+"""Launch contests through the real launcher, and print each line of the speed table."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+from scipy import stats
+
+from scalemark.catalog import runner_named
+from scalemark.data.prepare import Prepared
+from scalemark.launch.bench import open_bench
+from scalemark.machine.survey import survey
+from scalemark.plan.cells import Cell
+from scalemark_runners.protocol import Timing
+
+CONTESTS = Path(__file__).with_name("contests")
+LINES = pytest.StashKey()
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """ImageNet's class folders from $IMAGENET, or else JPEGs of its usual size and weight."""
+    if folder := os.environ.get("IMAGENET"):
+        return str(Path(folder, "train") if Path(folder, "train").is_dir() else Path(folder))
+    folder = tmp_path_factory.mktemp("jpegs")
+    generator = np.random.default_rng(0)
+    for index in range(64):
+        layers = (generator.normal(0, 1, (375 // n, 500 // n, 3)) for n in (1, 4, 16, 64))
+        weighted = zip(layers, (6, 12, 24, 40), strict=True)
+        picture = 128 + sum(cv2.resize(layer, (500, 375)) * weight for layer, weight in weighted)
+        (folder / f"class{index % 2}").mkdir(exist_ok=True)
+        path = str(folder / f"class{index % 2}" / f"{index}.jpg")
+        cv2.imwrite(path, picture.clip(0, 255).astype(np.uint8), [cv2.IMWRITE_JPEG_QUALITY, 96])
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def cifar(tmp_path_factory):
+    """$CIFAR10, or else arrays of its size: the work does not depend on the pixels."""
+    if path := os.environ.get("CIFAR10"):
+        return path
+    folder = tmp_path_factory.mktemp("cifar")
+    (folder / "train").mkdir()
+    generator = np.random.default_rng(0)
+    np.save(folder / "train/images.npy", generator.integers(0, 256, (50_000, 32, 32, 3), np.uint8))
+    np.save(folder / "train/labels.npy", generator.integers(0, 10, 50_000))
+    return Prepared("arrays", folder, {"train": 50_000})
+
+
+@pytest.fixture(scope="session")
+def contest(request):
+    device_type = "cuda" if request.config.getoption("markexpr") == "gpu" else "cpu"
+    with open_bench(survey(device_type), print) as bench:
+        runners = ["torch-ddp"] + ["mxnet-device"] * (device_type == "cpu")
+        probed = [Cell("resnet8-cifar10", name, "", device_type, 1, 1, 1) for name in runners]
+        bench.find_frameworks(probed, None)
+
+        def launch(name, runner, workload, batch, *, devices=1, steps=2, rounds=12, **knobs):
+            data = knobs.pop("data", "synthetic")
+            if devices > bench.machine.capacity:
+                pytest.skip(f"needs {devices} cores")
+            sizes = devices, batch, devices * batch
+            cell = Cell(workload, runner, "", device_type, *sizes, data=str(data), **knobs).trial
+            if isinstance(data, Prepared):
+                bench.use_data(cell, data)
+            bench.prepare_data([cell])
+            script = CONTESTS / f"on_{runner_named(runner).framework}.py"
+            extra = {"contest": name, "rounds": rounds, "images": str(data)}
+            job = replace(bench.job(cell, str(script)), timing=Timing(steps), extra=extra)
+            outcome = bench.launch(cell, job, bench.scratch / "logs", None)
+            assert not outcome.failure, outcome.failure.log.read_text()
+            return outcome.results[0]
+
+        yield launch
+
+
+@pytest.fixture
+def record(request, benchmark):
+    """Note a line. Return the ratio of the speeds, or else our microseconds, and its interval."""
+
+    def note(what, target, ours, baseline=None):
+        # The rounds were timed in the workers. Playing them back as the timer puts our seconds a
+        # sample in pytest-benchmark's table and files, where the launch's wall time would be.
+        rounds, elapsed = iter(ours), [0.0]
+        benchmark._timer = lambda: elapsed[0]
+        benchmark.pedantic(lambda: elapsed.insert(0, elapsed[0] + next(rounds)), rounds=len(ours))
+
+        logs = np.log(np.divide(baseline, ours) if baseline else np.multiply(ours, 1e6))
+        low, high = np.exp(stats.t.interval(0.95, len(logs) - 1, logs.mean(), stats.sem(logs)))
+        value = float(np.exp(logs.mean()))
+        benchmark.extra_info.update(value=value, low=low, high=high, baseline=baseline)
+        unit = "x" if baseline else " µs"
+        rates = (
+            f"{1 / np.mean(ours):,.1f} against {1 / np.mean(baseline):,.1f}/s" if baseline else ""
+        )
+        line = f"{what:<58} {value:6.2f}{unit} ({low:.2f} to {high:.2f})  {target:<12} {rates}"
+        request.config.stash.setdefault(LINES, []).append(line)
+        return value, low, high
+
+    return note
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if lines := config.stash.get(LINES, []):
+        terminalreporter.section("ours against the baseline, 95% interval, target, samples/sec")
+        terminalreporter.write_line("\n".join(lines))

@@ -1,0 +1,83 @@
+"""The speed targets: `make perf`, and for GPUs `make gpu-check`. Run nothing else meanwhile."""
+
+import statistics
+
+import pytest
+
+CIFAR, IMAGENET = "resnet110-cifar10", "resnet50-imagenet"
+BOTH = pytest.mark.parametrize("runner", ["torch-ddp", "mxnet-device"])
+
+
+@BOTH
+@pytest.mark.parametrize("devices", [1, 2])
+def test_reported_rate_is_that_of_a_bare_loop(contest, record, runner, devices):
+    found = contest(
+        "bare_loop", runner, "resnet20-cifar10", 16, devices=devices, steps=4, rounds=20
+    )
+    ratio, low, high = record(f"{runner} on {devices}, reported / bare loop", "within 2%", **found)
+    assert abs(ratio - 1) <= 0.02 or low <= 1 <= high
+
+
+@BOTH
+def test_harness_time_with_an_empty_step(contest, record, runner):
+    found = contest("empty_step", runner, "resnet8-cifar10", 1, steps=5000)
+    assert record(f"{runner}, harness time a step", "20 µs", **found)[0] <= 20
+
+
+def test_cifar_input(contest, record, cifar):
+    found = contest("cifar_input", "torch-ddp", CIFAR, 128, data=cifar)
+    assert record("CIFAR-10 input / torchvision transforms", "40x", **found)[0] >= 40
+
+
+def test_jpeg_input(contest, record, images):
+    found = contest("jpeg_input", "torch-ddp", IMAGENET, 29, data=images)
+    assert record("ImageNet JPEG input / ImageFolder with Pillow", "2x", **found)[0] >= 2
+
+
+@BOTH
+def test_real_data_is_as_fast_as_synthetic(contest, record, cifar, runner):
+    found = contest("synthetic_data", runner, CIFAR, 16, data=cifar, steps=1, rounds=30)
+    assert record(f"{runner}, ResNet-110, real / synthetic data", "0.97x", **found)[0] >= 0.97
+
+
+def test_mxnet_against_imperative_gluon(contest, record):
+    found = contest("imperative", "mxnet-device", CIFAR, 32, rounds=8)
+    assert record("MXNet ResNet-110 / imperative Gluon", "1.2x", **found)[0] >= 1.2
+
+
+@pytest.mark.parametrize(("workload", "batch"), [(CIFAR, 32), (IMAGENET, 4)])
+def test_pytorch_is_never_slower_than_plain_eager(contest, record, workload, batch):
+    found = contest("plain_eager", "torch-ddp", workload, batch, steps=1, rounds=8)
+    assert record(f"PyTorch {workload} / plain eager", "1x", **found)[0] >= 1
+
+
+def test_compiled_pytorch_against_plain_eager(contest, record):
+    found = contest("plain_eager", "torch-ddp", CIFAR, 32, steps=1, rounds=8, compile=True)
+    assert record("PyTorch ResNet-110 --compile / plain eager", "1.15x", **found)[0] >= 1.15
+
+
+def test_ddp_scales_like_independent_copies(contest, record):
+    found = contest("independent_copies", "torch-ddp", CIFAR, 32, devices=2, steps=1)
+    assert record("torch-ddp on 2 cores / two independent copies", "0.9x", **found)[0] >= 0.9
+
+
+def test_mxnet_device_scales_like_independent_copies(contest, record):
+    def seconds(runner, **knobs):
+        found = contest("own_rate", runner, CIFAR, 32, devices=2, rounds=2, **knobs)
+        return statistics.fmean(found["ours"])
+
+    pairs = [(seconds("mxnet-device"), seconds("mxnet-dist-sync", servers=1)) for _ in range(4)]
+    ours, baseline = map(list, zip(*pairs, strict=True))
+    what = "mxnet-device on 2 cores / two independent copies"
+    assert record(what, "0.9x", ours, baseline)[0] >= 0.9
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("workload", "batch", "compiled", "target"),
+    [(CIFAR, 128, False, 3), (IMAGENET, 256, True, 1.7)],
+)
+def test_gpu_against_plain_eager(contest, record, workload, batch, compiled, target):
+    knobs = {"precision": "bf16", "cuda_graphs": True, "compile": compiled}
+    found = contest("plain_eager", "torch-ddp", workload, batch, steps=10, rounds=8, **knobs)
+    assert record(f"GPU {workload}, bf16 / plain eager", f"{target}x", **found)[0] >= target
