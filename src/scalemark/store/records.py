@@ -53,6 +53,8 @@ class Manifest:
     environment: dict[str, Any]
     # What a reader must know before the figures, such as why the devices are CPU cores.
     notices: list[str] = field(default_factory=list)
+    # Read from logs or a CSV, not measured here. What they did not say is empty or "unknown".
+    imported: bool = False
     format_version: int = FORMAT_VERSION
 
     def differences(self, other: Manifest) -> list[str]:
