@@ -60,6 +60,11 @@ def as_json(run: Run, table: pd.DataFrame) -> dict[str, Any]:
         "environment": finite(manifest.environment),
         "counts": {status: statuses[status] for status in ("ok", "skipped", "failed")},
         "cells": cells,
+        "remarks": [
+            {"table": section.title, "conditions": section.conditions, "text": remark}
+            for section in report_of(run, table).sections
+            for remark in section.remarks
+        ],
     }
 
 

@@ -40,6 +40,7 @@ def section_blocks(section: Section) -> list[str]:
         f"### {escape(section.title)}",
         escape(section.conditions),
         table_block(section.side_by_side),
+        "\n".join(f"- {escape(remark)}" for remark in section.remarks),
         "<details><summary>Intervals, speed-ups and step times</summary>",
         table_block(section.detail),
         "</details>",

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import pandas as pd
 
+from scalemark.analysis.remarks import remarks_of
 from scalemark.analysis.scaling import LEADING_COLUMNS
 from scalemark.plan.cells import Cell
 from scalemark.report.context import facts_of, method_of, notices_of
@@ -57,6 +58,8 @@ class Section:
     detail: Table
     # Each runner's rows of the scaling table, for formats that draw.
     series: dict[str, list[Record]]
+    # What the tables show, in sentences.
+    remarks: list[str]
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,7 @@ def section_of(records: list[Record], numbers: dict[str, int]) -> Section:
         side_by_side=side_by_side(series, sizes, numbers),
         detail=detail(series, sizes, numbers),
         series=series,
+        remarks=remarks_of(series),
     )
 
 

@@ -55,6 +55,8 @@ def lines_of(report: Report, width: int) -> Iterator[Line]:
         yield from prose(section.title, "bold cyan")
         yield from prose(section.conditions)
         yield from fitted(section.detail, width)
+        for remark in section.remarks:
+            yield from prose(remark, lead="- ")
     yield "", ""
     yield from prose(report.method, "dim")
     for number, note in enumerate(report.notes, 1):
