@@ -1,0 +1,1 @@
+"""Check the machine: gather facts, then judge them by pure functions."""

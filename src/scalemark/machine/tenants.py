@@ -1,0 +1,70 @@
+"""Other work on the devices that a run is about to use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import psutil
+import pynvml
+
+from scalemark.machine.survey import Machine
+
+SAMPLE_SECONDS = 0.2
+# The kernel counts in 10 ms ticks, so a short sample of an idle core can read a tenth or two.
+BUSY_CORE_PERCENT = 50
+BUSY_GPU_PERCENT = 10
+PROCESSES_NAMED = 3
+
+
+def busy_devices(machine: Machine) -> list[str]:
+    """Warnings about devices in use. Ask before launching: our own workers would count too."""
+    if machine.device_type == "cpu":
+        return _busy_cores(machine.cores)
+    with nvml_handles([gpu.uuid for gpu in machine.gpus.gpus]) as handles:
+        signs = {index: list(_signs_of_use(handle)) for index, handle in handles.items()}
+    return [f"GPU {index} is in use: {'; '.join(seen)}." for index, seen in signs.items() if seen]
+
+
+@contextmanager
+def nvml_handles(uuids: Sequence[str]) -> Iterator[dict[int, Any]]:
+    """Those of the cards that NVML can open, by their place in `uuids`."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield {}
+        return
+    try:
+        handles = [ask(pynvml.nvmlDeviceGetHandleByUUID, uuid) for uuid in uuids]
+        yield {index: handle for index, handle in enumerate(handles) if handle is not None}
+    finally:
+        ask(pynvml.nvmlShutdown)
+
+
+def ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """NVML's answer, or None where the card, the driver or our permissions do not allow one."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
+
+
+def _signs_of_use(handle: Any) -> Iterator[str]:
+    processes = ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    for process in processes[:PROCESSES_NAMED]:
+        memory = process.usedGpuMemory
+        yield f"process {process.pid} holds {f'{memory // 2**20:,} MB' if memory else 'memory'}"
+    if len(processes) > PROCESSES_NAMED:
+        yield f"and {len(processes) - PROCESSES_NAMED} more"
+    # A container is not shown other containers' processes, but it is shown their load.
+    rates = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    if rates is not None and rates.gpu >= BUSY_GPU_PERCENT:
+        yield f"it is {rates.gpu}% busy"
+
+
+def _busy_cores(cores: Sequence[int]) -> list[str]:
+    loads = dict(enumerate(psutil.cpu_percent(SAMPLE_SECONDS, percpu=True)))
+    busy = [core for core in sorted(cores) if loads.get(core, 0) >= BUSY_CORE_PERCENT]
+    listed = ", ".join(f"core {core} ({loads[core]:.0f}%)" for core in busy)
+    return [f"Other work is using CPU {listed}."] if busy else []
