@@ -11,16 +11,19 @@ from rich.table import Table
 
 from scalemark.cli import options, output
 from scalemark.commands.progress import say
+from scalemark.launch.nodes import Nodes
 
 if TYPE_CHECKING:
     from scalemark.commands.request import Resolved
     from scalemark.plan.cells import Row
+    from scalemark.report.sources import Sources
     from scalemark.store.records import Run
 
 
 @options.with_suite_options()
 def run(
     flags: dict[str, Any],
+    nodes: Nodes,
     suite: options.SuiteName = None,
     out: options.Out = None,
     strict: options.Strict = False,
@@ -33,14 +36,17 @@ def run(
     from scalemark.commands.request import Request
     from scalemark.commands.sweep import plan_only, sweep
 
-    request = Request(suite, flags, out, strict, resume, mxnet_python)
+    request = Request(suite, flags, out, strict, resume, mxnet_python, nodes)
     if dry_run:
         resolved, rows = plan_only(request)
         _show_plan(resolved, rows, json)
         output.finish(resolved.shortfalls(rows) if strict else [])
         return
     done = sweep(request)
-    publish(done.folder, done.run, json)
+    if done.run is None:
+        say(f"The results are on node 0. This node's logs are in {done.folder}")
+    else:
+        publish(done.folder, done.run, json)
     if done.interrupted:
         say(f"Interrupted. To go on, repeat the command with --resume --out {done.folder}")
         raise typer.Exit(output.INTERRUPTED)
@@ -48,24 +54,45 @@ def run(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(help="A run's folder.")], json: options.Json = False
+    folders: Annotated[
+        list[Path], typer.Argument(help="A run's folder. Several add each cell's history.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write. The default is the newest run's.")
+    ] = None,
+    json: options.Json = False,
 ) -> None:
-    """Rebuild a run's tables from its raw records."""
-    from scalemark.store.folder import read_run
+    """Rebuild a run's tables, plots and page from its raw records."""
+    from scalemark.report.build import PAGE, write_extras
+    from scalemark.report.sources import destination, read_sources
 
-    publish(folder, read_run(folder), json)
+    sources = read_sources(folders)
+    target = destination(sources, out)
+    if sources.run:
+        publish(target, sources.run, json, sources)
+        return
+    write_extras(target, sources.extras)
+    if json:
+        output.print_json({"folder": str(target), "cells": []})
+    say(f"Report: {target / PAGE}")
 
 
-def publish(folder: Path, stored: Run, json: bool) -> None:
-    from scalemark.report.build import as_json, write_reports
+def publish(folder: Path, stored: Run, json: bool, sources: Sources | None = None) -> None:
+    from scalemark.report.build import PAGE, as_json, write_reports
+    from scalemark.report.extras import extras_of
     from scalemark.report.terminal import print_run
 
-    table = write_reports(folder, stored)
+    extras, history = (sources.extras, sources.history) if sources else (extras_of(folder), None)
+    table = write_reports(folder, stored, extras, history)
     if json:
-        output.print_json({"folder": str(folder), **as_json(stored, table)})
+        output.print_json({"folder": str(folder), **as_json(stored, table, history)})
     else:
         print_run(stored, table, output.stdout())
+    for extra in extras:
+        if extra.problem:
+            say(extra.problem)
     say(f"Tables: {folder / 'scaling.md'} and {folder / 'scaling.csv'}")
+    say(f"Report: {folder / PAGE}")
 
 
 def _show_plan(resolved: Resolved, rows: list[Row], json: bool) -> None:

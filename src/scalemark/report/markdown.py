@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from scalemark.report.gaps import Gap
-from scalemark.report.model import Report, Section, Table
+from scalemark.report.history import History
+from scalemark.report.model import LEFT_ALIGNED, Report, Section, Table
+from scalemark.report.plots import Plot
 from scalemark.report.text import counted, one_line
 
 # Inside a word an underscore is inert, and a bracket needs a "(" or ":" to make a link.
 MARKUP = re.compile(r"[\\`*<>|&~$#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(:]|^[-+]")
 LIST_NUMBER = re.compile(r"^(\d+)([.)])(?= |$)")
-LEFT_ALIGNED = {"Runner", "Notes"}
 KEY = "Tables give samples a second, with the efficiency in parentheses."
 
 
-def as_markdown(report: Report) -> str:
+def as_markdown(report: Report, plots: Sequence[Sequence[Plot]], history: History | None) -> str:
+    """`plots` has those of each section."""
     blocks = [f"> **{escape(notice)}**" for notice in report.notices[:1]]
     blocks += [f"> {escape(notice)}" for notice in report.notices[1:]]
     blocks.append(f"## {escape(report.title)}")
     blocks.append("\n".join(f"- **{name}:** {escape(value)}" for name, value in report.facts))
     blocks.append(" ".join([report.tally, *([KEY] if report.sections else []), report.method]))
-    for section in report.sections:
-        blocks += section_blocks(section)
+    for section, drawn in zip(report.sections, plots, strict=True):
+        blocks += section_blocks(section, drawn)
     if report.notes:
         notes = (f"{number}. {escape(note)}" for number, note in enumerate(report.notes, 1))
         blocks += ["### Notes", "\n".join(notes)]
     if report.gaps:
         blocks += ["### Not measured", "\n".join(map(gap_item, report.gaps))]
+    if history:
+        blocks += history_blocks(history)
     return "\n\n".join(block for block in blocks if block) + "\n"
 
 
@@ -35,16 +40,32 @@ def escape(text: str) -> str:
     return LIST_NUMBER.sub(r"\1\\\2", MARKUP.sub(r"\\\g<0>", one_line(text)))
 
 
-def section_blocks(section: Section) -> list[str]:
+def section_blocks(section: Section, plots: Sequence[Plot]) -> list[str]:
     return [
         f"### {escape(section.title)}",
         escape(section.conditions),
         table_block(section.side_by_side),
         "\n".join(f"- {escape(remark)}" for remark in section.remarks),
+        images(plots),
         "<details><summary>Intervals, speed-ups and step times</summary>",
         table_block(section.detail),
         "</details>",
     ]
+
+
+def history_blocks(history: History) -> list[str]:
+    blocks = ["## History", *(f"> {escape(notice)}" for notice in history.notices)]
+    blocks.append(table_block(history.runs))
+    for trend in history.trends:
+        blocks += [f"### {escape(trend.title)}", escape(trend.conditions), table_block(trend.table)]
+        blocks += [escape(trend.remark), images(trend.plots)]
+    return blocks
+
+
+def images(plots: Sequence[Plot]) -> str:
+    # A stray bracket in a user's name would end the description early.
+    described = ((re.sub(r"[][]", " ", plot.description), plot.path) for plot in plots)
+    return "\n".join(f"![{escape(text)}]({path})" for text, path in described)
 
 
 def table_block(table: Table) -> str:

@@ -27,6 +27,8 @@ KNOBS = {
     and field.name not in {*LEADING_COLUMNS, "nodes", "oversubscribed"}
 } | {"servers": 1, "devices_per_worker": 1}
 DEVICE_HEADINGS = {"cpu": "CPU cores", "cuda": "GPUs"}
+# Columns of words. The others hold figures.
+LEFT_ALIGNED = {"Arm", "Folder", "Host", "Notes", "Runner", "Status", "Versions", "Workload"}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from scalemark.report.model import Report, Table, report_of
+from scalemark.report.model import LEFT_ALIGNED, Report, Table, report_of
 from scalemark.report.text import counted, one_line
 from scalemark.store.records import Run
 
@@ -18,7 +18,6 @@ from scalemark.store.records import Run
 Line = tuple[str, str]
 
 GUTTER = "  "
-LEFT_ALIGNED = {"Runner", "Notes"}
 # Dropped in this order until a table fits. The files keep them all.
 OPTIONAL = ("Samples/J", "Compile s", "Peak MB", "Updates/epoch", "Step ms")
 

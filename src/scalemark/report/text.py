@@ -11,7 +11,7 @@ import pandas as pd
 Record = dict[str, Any]
 
 # Control characters, line separators and changes of writing direction.
-UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]+")
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]+")
 
 
 def records_of(table: pd.DataFrame) -> list[Record]:
@@ -28,8 +28,12 @@ def is_missing(value: object) -> bool:
 
 
 def one_line(text: str) -> str:
+    return printable(text).strip()
+
+
+def printable(text: str) -> str:
     """Text that can neither drive a terminal, break a row, nor fail to encode."""
-    return UNPRINTABLE.sub(" ", text).encode(errors="backslashreplace").decode().strip()
+    return UNPRINTABLE.sub(" ", text).encode(errors="backslashreplace").decode()
 
 
 def figure(value: float | None) -> str:

@@ -1,0 +1,49 @@
+"""What `scalemark report` reads from the folders that it is given, and where it writes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from scalemark.errors import UsageError
+from scalemark.report.extras import Extra, extras_of
+from scalemark.report.history import History, history_of
+from scalemark.store.folder import MANIFEST, read_run
+from scalemark.store.records import Run
+
+
+@dataclass(frozen=True)
+class Sources:
+    # The newest run's, as are the run and the extras.
+    folder: Path
+    # None where the folder has only extras.
+    run: Run | None
+    extras: list[Extra]
+    history: History | None = None
+
+
+def read_sources(folders: Sequence[Path]) -> Sources:
+    # A pattern such as results/* can name a run twice, through a link to it.
+    distinct = list({folder.resolve(): folder for folder in folders}.values())
+    only = distinct[0]
+    if len(distinct) == 1 and not (only / MANIFEST).exists() and (extras := extras_of(only)):
+        if all(extra.problem for extra in extras):
+            raise UsageError(f"{only} has nothing to show: {extras[0].problem}")
+        return Sources(only, None, extras)
+    runs = [(folder, read_run(folder)) for folder in distinct]
+    runs.sort(key=lambda pair: pair[1].manifest.started)
+    folder, run = runs[-1]
+    return Sources(folder, run, extras_of(folder), history_of(runs) if runs[1:] else None)
+
+
+def destination(sources: Sources, out: Path | None) -> Path:
+    if out is None:
+        return sources.folder
+    if (out / MANIFEST).exists() and not out.samefile(sources.folder):
+        raise UsageError(f"{out} holds another run, whose report would be lost. Change --out.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot write to {out}: {error.strerror}. Change --out.") from None
+    return out

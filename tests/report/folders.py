@@ -1,0 +1,28 @@
+"""Stored runs, and the command that reports on them."""
+
+import subprocess
+import sys
+
+from scalemark.store.folder import save_launch, save_manifest
+from scalemark_runners.protocol import FORMAT_VERSION, write_json
+
+CHECK = {"workload": "resnet8-cifar10", "runner": "mxnet-local", "devices": 2, "status": "failed"}
+CHECK |= {"error": 3e-4, "tolerance": 1e-9, "reason": "gradients differ", "settings": []}
+
+
+def stored(folder, run):
+    folder.mkdir(exist_ok=True)
+    save_manifest(folder, run.manifest)
+    for launch in run.launches:
+        save_launch(folder, launch)
+    return folder
+
+
+def add_verification(folder):
+    found = {"format_version": FORMAT_VERSION, "device_type": "cpu", "checks": [CHECK], "notes": []}
+    write_json(folder / "verify.json", found)
+
+
+def report(*arguments):
+    command = [sys.executable, "-m", "scalemark", "report", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -1,0 +1,141 @@
+import base64
+import json
+import re
+import resource
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+
+from scalemark.errors import UsageError
+from scalemark.report.build import write_reports
+from scalemark.report.sources import destination, read_sources
+from scalemark_runners.protocol import write_json
+from tests.analysis.runs import cell, failed, measured, run_of
+from tests.report.folders import add_verification, report, stored
+
+STEPS = {"step_seconds": [0.01, 0.02, 0.09]}
+
+
+def night(day, rate, **changes):
+    parts = (measured(cell(n), r, r, rank=STEPS) for n, r in ((1, 100), (2, rate)))
+    return run_of(*parts, started=f"2026-01-0{day}T00:00:00Z", **changes)
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def drawn(folder, kind):
+    (path,) = folder.glob(f"plots/*{kind}*.svg")
+    return ElementTree.parse(path).getroot()
+
+
+def marked(svg, name):
+    return [element for element in svg.iter() if element.get("class") == name]
+
+
+def read_off(svg, height):
+    """The value at a height, by the labels of the axis."""
+    (y0, v0), (y1, v1) = ((float(t.get("y")), float(t.text)) for t in marked(svg, "y")[:2])
+    return pytest.approx(v0 + (float(height) - y0) * (v1 - v0) / (y1 - y0), rel=0.01)
+
+
+def values(svg):
+    return [read_off(svg, p.get("transform").split()[1][:-1]) for p in marked(svg, "point")]
+
+
+def test_the_plots_read_as_the_figures_and_the_markdown_shows_them(tmp_path):
+    write_reports(tmp_path, night(1, 150))
+    throughput = drawn(tmp_path, "throughput")
+    (ideal,) = marked(throughput, "ideal")
+    ends = [read_off(throughput, pair.split(",")[1]) for pair in ideal.get("points").split()]
+    assert (values(throughput), ends) == ([100, 150], [100, 200])
+    assert len(marked(throughput, "interval")) == 2
+    assert values(drawn(tmp_path, "efficiency")) == [100, 75]
+    assert values(drawn(tmp_path, "step-times")) == [20, 20]
+    links = re.findall(r"!\[.*\]\((.*)\)", (tmp_path / "scaling.md").read_text())
+    assert len(links) == 3
+    assert all("not GPU figures" in (tmp_path / link).read_text() for link in links)
+
+
+def test_a_run_with_no_step_times_or_hardware_draws_the_rest(tmp_path):
+    parts = (measured(cell(n, device_type="cuda"), 90 * n) for n in (2, 8))
+    write_reports(tmp_path, run_of(*parts, device_type="cuda", environment={}))
+    assert len(list(tmp_path.glob("plots/*"))) == 2
+    assert "CPU" not in (tmp_path / "report.html").read_text()
+
+
+def test_rebuilding_gives_identical_files(tmp_path):
+    run = night(1, 150, settings={"devices": (1, 2), "servers": (None,), "steps": None})
+    write_reports(stored(tmp_path, run), run)
+    before = files(tmp_path)
+    assert report(tmp_path).returncode == 0
+    assert files(tmp_path) == before
+
+
+def test_history_runs_from_oldest_to_newest_and_leaves_the_runs_alone(tmp_path):
+    rates = {3: 120, 1: 160, 2: 180}
+    folders = [stored(tmp_path / f"n{day}", night(day, rate)) for day, rate in rates.items()]
+    before, out = [files(folder) for folder in folders], tmp_path / "new/out"
+    found = json.loads(report(*folders, "--out", out, "--json").stdout)
+    assert [r["samples_per_sec"] for r in found["history"][1::2]] == pytest.approx([160, 180, 120])
+    assert values(drawn(out, "throughput-history")) == [100, 100, 100, 160, 180, 120]
+    assert values(drawn(out, "efficiency-history")) == [80, 90, 60]
+    for name in ("scaling.md", "report.html"):
+        assert "-25.0%, on 2 CPU cores from run 1 to run 3" in (out / name).read_text()
+    assert [files(folder) for folder in folders] == before
+
+
+def test_history_sets_other_hardware_apart_and_shows_failures(tmp_path):
+    other = night(1, 400, environment={"hardware": {"cpu": "Another CPU"}})
+    broken = run_of(measured(cell(1), 110), failed(cell(2), "no", ""), started="2026-01-03")
+    runs = enumerate([other, night(2, 150), broken])
+    history = read_sources([stored(tmp_path / str(n), run) for n, run in runs]).history
+    (trend,) = history.trends
+    assert "hardware of run 1 " in history.notices[0]
+    assert trend.table.rows[1] == ["2 CPU cores", "400", "150", "failed"]
+    assert "+10.0%, on 1 CPU core from run 2 to run 3" in trend.remark
+
+
+def test_another_runs_report_is_not_overwritten(tmp_path):
+    first, second = (stored(tmp_path / str(day), night(day, 150)) for day in (1, 2))
+    with pytest.raises(UsageError, match="holds another run"):
+        destination(read_sources([first]), second)
+
+
+def test_a_folder_with_no_run_still_gets_a_page(tmp_path):
+    add_verification(tmp_path)
+    found = {"format_version": 1, "device_type": "cpu", "caption": "", "notices": [], "summary": []}
+    write_json(tmp_path / "convergence.json", {**found, "conclusion": ["naive lags"]})
+    (tmp_path / "convergence.png").write_bytes(b"the image")
+    assert report(tmp_path).returncode == 0
+    page = (tmp_path / "report.html").read_text()
+    for text in ("CPU run", "3e-04", "naive lags", base64.b64encode(b"the image").decode()):
+        assert text in page
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1}', '{"format_version": 99}'])
+def test_a_damaged_side_file_is_named_and_costs_a_run_nothing(tmp_path, content):
+    (tmp_path / "diagnose.json").write_text(content)
+    with pytest.raises(UsageError, match=r"diagnose\.json"):
+        read_sources([tmp_path])
+    write_reports(tmp_path, night(1, 150))
+    assert "diagnose.json is left out" in (tmp_path / "report.html").read_text()
+
+
+def test_a_thousand_cells_take_under_ten_seconds(tmp_path):
+    steps = {"step_seconds": [0.01 + n / 1e4 for n in range(50)]}
+    cells = [
+        replace(cell(devices, runner), workload=f"resnet{6 * n + 2}-cifar10")
+        for n in range(1, 51)
+        for runner in ("torch-ddp", "torch-dp", "mxnet-local", "mxnet-device", "mxnet-nccl")
+        for devices in (1, 2, 4, 8)
+    ]
+    stored(tmp_path, run_of(*(measured(c, 90 * c.devices, rank=steps) for c in cells)))
+    # Processor time, which other work on the machine does not stretch.
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert "1000 measured" in report(tmp_path).stdout
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 10
+    assert len(list(tmp_path.glob("plots/*.svg"))) == 150
