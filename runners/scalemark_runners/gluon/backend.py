@@ -36,6 +36,9 @@ class Backend:
     def feed(self, job: Job, split: str = "train") -> Feed:
         return open_feed(job, split, Mover(job))
 
+    def reseed(self, seed: int) -> None:
+        mx.random.seed(seed)
+
     def drain(self) -> None:
         mx.nd.waitall()
 

@@ -66,6 +66,9 @@ class Backend:
             return custom.open_feed(job, split)
         return open_feed(job, split, Mover(job))
 
+    def reseed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
     def drain(self) -> None:
         for gpu in self._gpus:
             torch.cuda.synchronize(gpu)

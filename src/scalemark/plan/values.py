@@ -98,8 +98,41 @@ def _workload(value: Any) -> str:
     return workload_named(text(value)).name
 
 
+ARMS = ("single", "naive", "scaled", "split")
+MAX_EPOCHS = 100_000
+
+CONVERGE_KEYS: dict[str, Check] = {
+    "epochs": whole(1, MAX_EPOCHS),
+    "seeds": whole(1, 1000),
+    "lr": number(1e6),
+    "target": number(1),
+    "arms": several(choice("arm", *ARMS)),
+    "warmup_epochs": number(MAX_EPOCHS, zero=True),
+    "slow_epochs": number(MAX_EPOCHS, zero=True),
+    "drops": several(number(MAX_EPOCHS)),
+    "momentum": number(0.9999),
+    "weight_decay": number(1, zero=True),
+    "last_scale": number(1, zero=True),
+}
+
+
+def _converge(table: Any) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise ValueError(f"must be a table, not {table!r}.")
+    checked = {}
+    for key, value in table.items():
+        if key not in CONVERGE_KEYS:
+            raise UsageError(unknown("[converge] key", key, CONVERGE_KEYS))
+        try:
+            checked[key] = CONVERGE_KEYS[key](value)
+        except ValueError as error:
+            raise ValueError(f"{key} {error}") from None
+    return checked
+
+
 KEYS: dict[str, Check] = {
     "description": text,
+    "converge": _converge,
     "workloads": several(_workload),
     "runners": several(choice("runner", *RUNNERS)),
     "devices": device_counts,

@@ -1,0 +1,178 @@
+"""Learning curves, and how each arm ended. A seed is the unit of statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, stdev
+from typing import Any
+
+import pandas as pd
+from scipy.special import stdtrit
+
+from scalemark.analysis.metrics import global_metrics
+from scalemark.analysis.statistics import CONFIDENCE
+from scalemark.store.curves import Arm, Study
+
+Point = dict[str, Any]
+
+COLUMNS = (
+    *("workload", "runner", "arm", "seed", "device_type", "devices", "oversubscribed"),
+    *("per_device_batch", "global_batch", "lr", "epoch", "updates", "seconds", "last_lr"),
+    *("train_loss", "val_accuracy", "val_samples", "val_loss", "val_top5", "val_precision"),
+    *("val_recall", "val_f1", "precision", "data", "weights_digest"),
+)
+# With no target given, it is this much of what the single arm reached.
+DEFAULT_TARGET = 0.9
+
+
+@dataclass(frozen=True)
+class Difference:
+    """In final accuracy, between arms that share their seeds."""
+
+    mean: float
+    # The 95% interval, which one seed does not give.
+    low: float | None
+    high: float | None
+    seeds: int
+
+    @property
+    def is_established(self) -> bool:
+        return self.low is not None and self.high is not None and self.low * self.high > 0
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One arm, over those of its seeds that trained to the end."""
+
+    workload: str
+    runner: str
+    arm: str
+    devices: int
+    oversubscribed: bool
+    per_device_batch: int | None
+    global_batch: int
+    lr: float
+    # "ok", "skipped", "failed" or "unfinished".
+    status: str
+    reason: str
+    seeds: int = 0
+    updates: int | None = None
+    accuracy: float | None = None
+    accuracy_min: float | None = None
+    accuracy_max: float | None = None
+    against_single: Difference | None = None
+    against_naive: Difference | None = None
+    target: float | None = None
+    seeds_at_target: int = 0
+    # Means, given only if every seed got there: a mean of the lucky ones would flatter the arm.
+    epochs_to_target: float | None = None
+    updates_to_target: float | None = None
+    seconds_to_target: float | None = None
+
+
+def curve(study: Study, arm: Arm, seed: int) -> Iterator[Point]:
+    cell = arm.cell
+    updates, seconds = 0, 0.0
+    for epoch in study.epochs.get(arm.training(seed), []) if arm.row.trial else []:
+        ranks = epoch.ranks
+        updates += epoch.updates
+        seconds += max(rank["seconds"] for rank in ranks)
+        yield {
+            **{name: getattr(cell, name) for name in COLUMNS if hasattr(cell, name)},
+            "arm": arm.name,
+            "seed": seed,
+            "lr": arm.lr,
+            "epoch": epoch.epoch,
+            "updates": updates,
+            "seconds": round(seconds, 4),
+            "last_lr": epoch.last_lr,
+            "train_loss": sum(r["loss_sum"] for r in ranks) / sum(r["samples"] for r in ranks),
+            **global_metrics([rank["val"] for rank in ranks]),
+            "weights_digest": ranks[0]["digests"][0],
+        }
+
+
+def curves_table(study: Study) -> pd.DataFrame:
+    seeds = range(study.manifest.repeats)
+    points = [point for arm in study.arms for seed in seeds for point in curve(study, arm, seed)]
+    return pd.DataFrame(points, columns=list(COLUMNS))
+
+
+def difference(ours: Mapping[int, Point], theirs: Mapping[int, Point]) -> Difference | None:
+    """Paired by seed, which decides the initial weights and the order of the data in both."""
+    shared = sorted(ours.keys() & theirs.keys())
+    gaps = [ours[seed]["val_accuracy"] - theirs[seed]["val_accuracy"] for seed in shared]
+    if len(gaps) < 2:
+        return Difference(gaps[0], None, None, 1) if gaps else None
+    # Accuracy moves in whole samples, so seeds can agree exactly by luck.
+    spread = max(stdev(gaps), 1 / ours[shared[0]]["val_samples"])
+    margin = float(stdtrit(len(gaps) - 1, (1 + CONFIDENCE) / 2)) * spread / math.sqrt(len(gaps))
+    return Difference(fmean(gaps), fmean(gaps) - margin, fmean(gaps) + margin, len(gaps))
+
+
+def summarise(study: Study) -> list[Summary]:
+    series: dict[tuple[str, str], list[Arm]] = {}
+    for arm in study.arms:
+        series.setdefault((arm.cell.workload, arm.cell.runner), []).append(arm)
+    return [summary for arms in series.values() for summary in _summarise(study, arms)]
+
+
+def _summarise(study: Study, arms: Sequence[Arm]) -> Iterator[Summary]:
+    whole = {arm.name: _whole_curves(study, arm) for arm in arms}
+    ends = {name: {seed: c[-1] for seed, c in curves.items()} for name, curves in whole.items()}
+    target = study.target
+    if target is None and ends.get("single"):
+        target = DEFAULT_TARGET * fmean(end["val_accuracy"] for end in ends["single"].values())
+    for arm in arms:
+        summary, own = _described(study, arm, len(whole[arm.name])), ends[arm.name]
+        if not own:
+            yield summary
+            continue
+        finals = [end["val_accuracy"] for end in own.values()]
+        others = {name: points for name, points in ends.items() if name != arm.name}
+        naive = {} if arm.name == "single" else others.get("naive", {})
+        summary = replace(
+            summary,
+            updates=next(iter(own.values()))["updates"],
+            accuracy=fmean(finals),
+            accuracy_min=min(finals),
+            accuracy_max=max(finals),
+            against_single=difference(own, others.get("single", {})),
+            against_naive=difference(own, naive),
+        )
+        yield summary if target is None else _timed(summary, whole[arm.name], target)
+
+
+def _whole_curves(study: Study, arm: Arm) -> dict[int, list[Point]]:
+    curves = {seed: list(curve(study, arm, seed)) for seed in range(study.manifest.repeats)}
+    return {seed: c for seed, c in curves.items() if len(c) == study.manifest.settings["epochs"]}
+
+
+def _described(study: Study, arm: Arm, finished: int) -> Summary:
+    cell, seeds = arm.cell, study.manifest.repeats
+    failures = {seed: study.failures.get(arm.training(seed)) for seed in range(seeds)}
+    status, reason = "ok", ""
+    if arm.row.trial is None:
+        status, reason = arm.row.status, arm.row.reason
+    elif any(failures.values()):
+        status, reason = "failed", next(f"seed {s}: {why}" for s, why in failures.items() if why)
+    elif finished < seeds:
+        status, reason = "unfinished", f"{finished} of {seeds} seeds have trained to the end"
+    sizes = cell.devices, cell.oversubscribed, cell.per_device_batch, cell.global_batch
+    return Summary(cell.workload, cell.runner, arm.name, *sizes, arm.lr, status, reason, finished)
+
+
+def _timed(summary: Summary, curves: Mapping[int, list[Point]], target: float) -> Summary:
+    firsts = [next((p for p in c if p["val_accuracy"] >= target), None) for c in curves.values()]
+    reached = [point for point in firsts if point]
+    summary = replace(summary, target=target, seeds_at_target=len(reached))
+    if len(reached) < len(curves) or summary.status == "failed":
+        return summary
+    return replace(
+        summary,
+        epochs_to_target=fmean(point["epoch"] for point in reached),
+        updates_to_target=fmean(point["updates"] for point in reached),
+        seconds_to_target=None if summary.oversubscribed else fmean(p["seconds"] for p in reached),
+    )

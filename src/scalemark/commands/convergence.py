@@ -1,0 +1,218 @@
+"""`scalemark converge`: train every arm with every seed, saving each epoch as it comes."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from scalemark.catalog import workload_named
+from scalemark.commands import progress
+from scalemark.commands.request import Request, Resolved, resolve
+from scalemark.commands.training import train_all
+from scalemark.data import generated
+from scalemark.data.prepare import SPLITS
+from scalemark.errors import UsageError
+from scalemark.launch.bench import Bench, open_bench
+from scalemark.machine.survey import environment
+from scalemark.plan import planner
+from scalemark.plan.arms import Training, arm_cells, training_for
+from scalemark.plan.cells import Cell
+from scalemark.plan.suite import load_suite
+from scalemark.store import curves
+from scalemark.store import folder as store
+from scalemark.store.curves import Arm, Study
+from scalemark.store.records import Manifest
+from scalemark_runners.protocol import write_json
+
+# Where neither suite nor flags say. The default suite's are sized for timing, not for training.
+DEFAULTS = {
+    "workloads": ("resnet8-cifar10",),
+    "runners": ("torch-ddp", "mxnet-device"),
+    "per_device_batch": 32,
+}
+TIMING_KEYS = ("scaling", "global_batch", "repeats", "steps", "min_seconds", "warmup", "max_warmup")
+
+
+@dataclass(frozen=True)
+class Plan:
+    resolved: Resolved
+    training: Training
+    cells: list[tuple[str, Cell]]
+
+    def arms(self, bench: Bench) -> list[Arm]:
+        return [
+            Arm(
+                name,
+                planner.row_for(cell, bench.machine, bench.train_samples(cell)),
+                self.training.peak_lr(name, cell.devices),
+            )
+            for name, cell in self.cells
+        ]
+
+    def order(self, arms: list[Arm]) -> dict[str, tuple[Arm, int]]:
+        """Every arm with one seed, then with the next, so that drift hits all alike."""
+        pairs = ((arm, seed) for seed in range(self.training.seeds) for arm in arms)
+        return {arm.training(seed): (arm, seed) for arm, seed in pairs if arm.row.trial}
+
+
+@dataclass(frozen=True)
+class Converged:
+    folder: Path
+    study: Study
+    interrupted: bool
+    # Why the exit status is 1, if it is.
+    complaints: list[str]
+
+
+def make_plan(request: Request, training_flags: Mapping[str, Any]) -> Plan:
+    flags = request.flags
+    asked = load_suite(request.suite, flags)
+    defaults: dict[str, Any] = {k: value for k, value in DEFAULTS.items() if not asked.sets(k)}
+    resolved = resolve(replace(request, flags={**defaults, **flags}))
+    settings = resolved.settings
+    if not asked.sets("devices"):
+        most = min(8, max(4 if settings.oversubscribe else 2, resolved.machine.capacity))
+        # A power of two, so that the split arm can divide the usual batches.
+        settings = replace(settings, devices=(1, 1 << (most.bit_length() - 1)))
+    if "global_batch" in flags:
+        batch, left = divmod(flags["global_batch"], settings.accumulate[0])
+        if left or flags.get("per_device_batch", batch) != batch:
+            raise UsageError(
+                "--global-batch is the single arm's batch, so it must be --per-device-batch times "
+                "--accumulate. Give --per-device-batch alone."
+            )
+        settings = replace(settings, per_device_batch={"*": batch})
+    # Nothing can be learnt from the one random batch that a timing uses.
+    data = {w: generated.NAME if path == "synthetic" else path for w, path in resolved.data.items()}
+    training = training_for(settings, training_flags)
+    cells = arm_cells(settings, training, data, resolved.machine)
+    return Plan(replace(resolved, settings=settings, data=data), training, cells)
+
+
+def notices(arms: list[Arm]) -> list[str]:
+    """What a reader must know before the figures."""
+    cells = [arm.cell for arm in arms if arm.row.trial]
+    found = []
+    if names := sorted({cell.workload for cell in cells if cell.data == generated.NAME}):
+        found.append(
+            f"No --data was given for {', '.join(names)}, so the data is generated: "
+            f"{generated.COUNTS['train']:,} images of noisy stripes, in {generated.CLASSES} "
+            "classes. Its accuracy says nothing about real images."
+        )
+    if any(cell.data == "custom" for cell in cells):
+        found.append("A tenth of your data set is held out for validation.")
+    if any(cell.oversubscribed for cell in cells):
+        found.append("Oversubscribed arms share devices, so no claim is made about their seconds.")
+    if any(cell.runner == "mxnet-dist-async" and cell.devices > 1 for cell in cells):
+        found.append(
+            "mxnet-dist-async applies each worker's batch as an update of its own, from stale "
+            "weights, so more devices do not mean fewer updates, and no two runs are the same."
+        )
+    return found
+
+
+def plan_only(plan: Plan) -> list[Arm]:
+    """The arms, without starting or installing either framework."""
+    with open_bench(plan.resolved.machine, progress.say) as bench:
+        _prepare_data(bench, plan)
+        return plan.arms(bench)
+
+
+def converge(request: Request, plan: Plan) -> Converged:
+    resolved = plan.resolved
+    if request.out or request.resume:
+        _check_folder(request, request.out)
+    timeout = resolved.settings.timeout if resolved.suite.sets("timeout") else None
+    with open_bench(resolved.machine, progress.say) as bench:
+        _prepare_data(bench, plan)
+        bench.find_frameworks([cell for _, cell in plan.cells], request.mxnet_python)
+        arms = plan.arms(bench)
+        manifest, order = _manifest(bench, plan, arms), plan.order(arms)
+        folder = request.out or store.new_folder("converge")
+        records = folder.absolute() / curves.RECORDS
+        with store.claimed(folder):
+            _check_folder(request, folder)
+            _begin(folder, manifest)
+            failures: dict[str, str] = {}
+            interrupted = False
+            try:
+                for name, reason in train_all(bench, plan.training, order, records, timeout):
+                    failures[name] = reason
+            except KeyboardInterrupt:
+                interrupted = True
+            epochs = {name: curves.read_epochs(records / name) for name in order}
+    complaints = [f"{len(failures)} of {len(order)} trainings failed."] if failures else []
+    complaints += {arm.row.reason for arm in arms if arm.row.status == "failed"}
+    complaints += [] if order else ["No arm can run here, so nothing was trained."]
+    complaints += resolved.shortfalls(manifest.rows) if request.strict else []
+    study = Study(manifest, arms, plan.training.target, epochs, failures)
+    return Converged(folder, study, interrupted, complaints)
+
+
+def _prepare_data(bench: Bench, plan: Plan) -> None:
+    cells = [cell for _, cell in plan.cells]
+    bench.prepare_data([cell for cell in cells if cell.data != generated.NAME], SPLITS)
+    lacking = {_family(cell): cell for cell in cells if cell.data == generated.NAME}
+    for family, cell in lacking.items():
+        bench.use_data(cell, generated.generate(family, bench.scratch / f"generated-{family}"))
+
+
+def _family(cell: Cell) -> str:
+    return workload_named(cell.workload).family.name
+
+
+def _manifest(bench: Bench, plan: Plan, arms: list[Arm]) -> Manifest:
+    resolved = plan.resolved
+    settings = {**asdict(resolved.settings), **asdict(plan.training), "data": resolved.data}
+    # The target changes no training, so a resumed run may have another.
+    for key in (*TIMING_KEYS, "converge", "timeout", "target"):
+        del settings[key]
+    cells = {cell.workload: cell for _, cell in plan.cells}
+    settings["data_checksum"] = {name: _checksum(bench, cell) for name, cell in cells.items()}
+    return Manifest(
+        suite=resolved.suite.name,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        device_type=resolved.settings.device_type,
+        repeats=plan.training.seeds,
+        rows=[arm.row for arm in arms],
+        settings=json.loads(json.dumps(settings)),
+        environment=environment(bench.machine),
+        notices=[*resolved.notices, *notices(arms)],
+    )
+
+
+def _checksum(bench: Bench, cell: Cell) -> str:
+    """Of the prepared arrays, or of the user's file."""
+    paths = [Path(cell.workload.rpartition(":")[0])]
+    if cell.data != "custom":
+        folder = bench.job(replace(cell, per_device_batch=1), "converge").data_folder
+        paths = sorted(Path(folder).glob("*/*.npy"))
+    checksum = hashlib.sha256()
+    for path in paths:
+        checksum.update(path.read_bytes())
+    return checksum.hexdigest()[:16]
+
+
+def _check_folder(request: Request, folder: Path | None) -> None:
+    if folder is None:
+        raise UsageError("--resume needs --out, the folder of the training to continue.")
+    names = [curves.RECORDS, *(f"convergence.{kind}" for kind in ("csv", "json", "md", "png"))]
+    taken = any(path.is_file() or any(path.glob("[!.]*")) for path in map(folder.joinpath, names))
+    if taken and not (request.resume and (folder / curves.PLAN).exists()):
+        remedy = "Choose another --out" if request.resume else "Pass --resume, or another --out"
+        raise UsageError(f"{folder} already holds convergence results. {remedy}.")
+
+
+def _begin(folder: Path, manifest: Manifest) -> None:
+    if not (folder / curves.PLAN).exists():
+        (folder / curves.RECORDS).mkdir(exist_ok=True)
+        write_json(folder / curves.PLAN, manifest, indent=1)
+    elif changes := curves.read_plan(folder).differences(manifest):
+        raise UsageError(
+            f"cannot resume {folder}, because this is not the same training: {'; '.join(changes)}."
+        )

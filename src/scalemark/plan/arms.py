@@ -1,0 +1,111 @@
+"""What `converge` trains: its settings, and the arms that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from scalemark.catalog import RUNNERS
+from scalemark.errors import UsageError
+from scalemark.machine.survey import Machine
+from scalemark.plan import planner
+from scalemark.plan.cells import Cell
+from scalemark.plan.suite import Settings, for_workload
+from scalemark.plan.values import ARMS, CONVERGE_KEYS
+
+
+@dataclass(frozen=True)
+class Training:
+    """A suite's [converge] table. docs/convergence.md describes each key."""
+
+    epochs: int = 4
+    seeds: int = 3
+    lr: float = 0.01
+    target: float | None = None
+    arms: tuple[str, ...] = ARMS
+    warmup_epochs: float | None = None
+    slow_epochs: float = 0.0
+    drops: tuple[float, ...] = ()
+    momentum: float = 0.9
+    weight_decay: float = 1e-4
+    last_scale: float = 1.0
+
+    def peak_lr(self, arm: str, devices: int) -> float:
+        return self.lr * devices if arm == "scaled" else self.lr
+
+    def schedule(self, peak_lr: float) -> dict[str, Any]:
+        return {
+            "epochs": self.epochs,
+            "lr": self.lr,
+            "peak_lr": peak_lr,
+            "warmup_epochs": self.epochs / 10 if self.warmup_epochs is None else self.warmup_epochs,
+            "slow_epochs": self.slow_epochs,
+            "drops": self.drops,
+        }
+
+
+def training_for(settings: Settings, flags: Mapping[str, Any]) -> Training:
+    values = dict(settings.converge)
+    for key, value in flags.items():
+        try:
+            values[key] = CONVERGE_KEYS[key](value)
+        except ValueError as error:
+            raise UsageError(f"--{key} {error}") from None
+    return Training(**values)
+
+
+def arm_cells(
+    settings: Settings, training: Training, data: Mapping[str, str], machine: Machine
+) -> list[tuple[str, Cell]]:
+    """By workload, then runner, then arm."""
+    _check(settings, training)
+    most = max(settings.devices)
+    names = [name for name in ARMS if name in training.arms and (most > 1 or name == "single")]
+    original = {
+        workload: for_workload(settings.per_device_batch, workload) * settings.accumulate[0]
+        for workload in settings.workloads
+    }
+    series = [
+        planner.expand(
+            replace(
+                settings,
+                devices=(1 if name == "single" else most,),
+                scaling="strong" if name == "split" else "weak",
+                global_batch=original,
+            ),
+            data,
+            machine,
+        )
+        for name in names
+    ]
+    return [
+        (name, _saveable(cell))
+        for cells in zip(*series, strict=True)
+        for name, cell in zip(names, cells, strict=True)
+    ]
+
+
+def _check(settings: Settings, training: Training) -> None:
+    for runner in settings.runners:
+        for knob, values in planner.axes(settings, RUNNERS[runner]).items():
+            if len(values) > 1:
+                raise UsageError(f"converge compares arms, not knobs. Give {knob} one value.")
+    if any(settings.cuda_graphs):
+        raise UsageError("a CUDA graph fixes the learning rate. Take cuda_graphs out of the suite.")
+    if max(settings.devices) == 1 and "single" not in training.arms:
+        raise UsageError(f"the {training.arms[0]} arm needs --devices of 2 or more.")
+
+
+def _saveable(cell: Cell) -> Cell:
+    """A server's momentum cannot be saved, so the workers update wherever they may."""
+    runner = RUNNERS[cell.runner]
+    free = runner.layout == "servers" and runner.strategy != "dist_async"
+    if free and cell.update_on_kvstore is None:
+        return replace(cell, update_on_kvstore=False)
+    return cell
+
+
+def has_checkpoints(cell: Cell) -> bool:
+    served = cell.devices > 1 and RUNNERS[cell.runner].layout == "servers"
+    return not served or cell.update_on_kvstore is False
