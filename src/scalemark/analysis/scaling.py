@@ -59,6 +59,7 @@ COLUMNS = {
     "power_watts": NUMBER,
     "throttled": BOOLEAN,
     "samples_per_joule": NUMBER,
+    "imported": BOOLEAN,
 }
 
 
@@ -84,6 +85,7 @@ def scaling_table(run: Run) -> pd.DataFrame:
             baselines.setdefault(series_of(vars(outcome.row.cell)), outcome)
     records = [
         record_of(outcome, baselines.get(series_of(vars(outcome.row.cell))), run.manifest.repeats)
+        | {"imported": run.manifest.imported}
         for outcome in outcomes
     ]
     return pd.DataFrame(

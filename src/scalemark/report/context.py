@@ -11,10 +11,18 @@ CPU_NOTICE = (
     "CPU run: each device is one CPU core. These are not GPU figures, "
     "and they do not predict GPU scaling."
 )
+IMPORTED_NOTICE = (
+    "Imported: these figures were read from existing files, not measured by this run. "
+    "The hardware and versions are unknown."
+)
+IMPORTED_CPU_NOTICE = "Figures marked CPU are not GPU figures, and do not predict GPU scaling."
 
 
 def notices_of(manifest: Manifest) -> list[str]:
     leading = [CPU_NOTICE] if manifest.device_type == "cpu" else []
+    if manifest.imported:
+        on_cpu = any(row.cell.device_type == "cpu" for row in manifest.rows)
+        leading = [IMPORTED_NOTICE, IMPORTED_CPU_NOTICE] if on_cpu else [IMPORTED_NOTICE]
     return list(dict.fromkeys([*leading, *manifest.notices]))
 
 
@@ -36,7 +44,7 @@ def facts_of(manifest: Manifest) -> list[tuple[str, str]]:
         "Machines": str(nodes) if nodes > 1 else "",
         "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
         "Commit": str(environment.get("commit") or ""),
-        "Started": manifest.started,
+        "Imported" if manifest.imported else "Started": manifest.started,
     }
     return [(name, value) for name, value in facts.items() if value]
 
@@ -45,7 +53,9 @@ def method_of(records: list[Record]) -> str:
     repeats = sorted({record["repeats"] for record in records if record["status"] == "ok"})
     if not repeats:
         return "No cell was measured."
-    if repeats == [1]:
+    if repeats == [1] and records[0]["imported"]:
+        spread = "Each figure is from one log or row, so it has no interval; repeats give one."
+    elif repeats == [1]:
         spread = "Each figure is from one launch, so it has no interval; --repeats 3 gives one."
     else:
         launches = str(repeats[0]) if len(repeats) == 1 else f"{repeats[0]} to {repeats[-1]}"

@@ -1,0 +1,1 @@
+"""Turn training logs and CSV files into a run."""

@@ -1,0 +1,47 @@
+"""Numbers as spreadsheets in different countries write them."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+# One mark before exactly three digits: 1,234 is about a thousand in London and about one in Bonn.
+AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+GROUPED = r"\d{{1,3}}(?:{0}\d{{2,3}})*{0}\d{{3}}"
+
+
+def bare(text: str) -> str:
+    """Without the spaces and apostrophes that group digits, or a spreadsheet's text markers."""
+    return re.sub(r"[\s'\u2019]|^=?\"|\"$|^\+", "", unicodedata.normalize("NFKC", text))
+
+
+def decimal_mark(texts: Iterable[str]) -> str | None:
+    """The mark that the first unambiguous value shows."""
+    for text in map(bare, texts):
+        marks = re.findall("[.,]", text)
+        if marks and not AMBIGUOUS.fullmatch(text):
+            last: str = marks[-1]
+            return last if marks.count(last) == 1 else ",."[last == ","]
+    return None
+
+
+def number(text: str, mark: str) -> float | None:
+    group = re.escape(",."[mark == ","])
+    pattern = rf"(?:\d*|{GROUPED.format(group)})(?:{re.escape(mark)}\d*)?(?:[eE][-+]?\d+)?"
+    text = bare(text)
+    if not re.fullmatch(pattern, text):
+        return None
+    try:
+        return float(re.sub(group, "", text).replace(mark, "."))
+    except ValueError:
+        return None
+
+
+def whole_number(text: str) -> int | None:
+    """A count has no fraction, so 1,024 and 1.024 are the same; 8.000 alone is in doubt."""
+    text = bare(text)
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+        return None
+    value = number(text, decimal_mark([text]) or ",."["," in text])
+    return int(value) if value is not None and value.is_integer() else None

@@ -1,0 +1,35 @@
+import json
+
+
+def write_log(path, rate, command=""):
+    readings = (f"Epoch[1] Batch [{step}]\tSpeed: {rate} samples/sec\n" for step in (20, 40, 60))
+    path.write_text(f"{command}\n{''.join(readings)}")
+
+
+def test_a_fixed_batch_is_explained_and_the_run_is_kept(scalemark, tmp_path):
+    write_log(tmp_path / "two.log", 1000, "python train.py --batch-size 128 --gpus 0,1")
+    write_log(tmp_path / "eight.log", 900, "python train.py -b 128 --gpus 0,1,2,3,4,5,6,7")
+    printed = scalemark("import", "two.log", "eight.log", "--out", "run").stdout
+    written = [(tmp_path / "run" / name).read_text() for name in ("scaling.md", "scaling.csv")]
+    for text in (" ".join(printed.split()), written[0]):
+        for words in ("Imported", "0.9 times", "fell from 64 to 16", "global batch of 512"):
+            assert words in text
+    assert "already has" in scalemark("import", "two.log", "--out", "run", status=2).stderr
+    rebuilt = json.loads(scalemark("report", "run", "--json").stdout)
+    assert [cell["imported"] for cell in rebuilt["cells"]] == [True, True]
+    assert (tmp_path / "run" / "scaling.csv").read_text() == written[1]
+
+
+def test_a_count_for_each_file_and_a_name_that_is_no_path(scalemark, tmp_path):
+    write_log(tmp_path / "a.log", 100)
+    write_log(tmp_path / "b.log", 300)
+    command = ["import", "a.log", "b.log", "--per-device-batch", 8, "--out", "run"]
+    assert "--devices" in scalemark(*command, status=2).stderr
+    assert not (tmp_path / "run").exists()
+    done = scalemark(*command, "--devices", "1,4", "--runner", "../<b>", "--json")
+    last = json.loads(done.stdout)["cells"][-1]
+    assert (last["runner"], last["scaling"], round(last["efficiency"], 6)) == (
+        "../<b>",
+        "weak",
+        0.75,
+    )
