@@ -30,6 +30,7 @@ def load(tmp_path):
         PLAIN.replace(",", ";").replace(".", ","),
         "Scaling, by devices\n\n" + PLAIN + ",,\n",
         PLAIN + "4,6",
+        PLAIN + "Total,128,2801.4\n",
         'GPUs,Per-GPU batch,Samples/sec\n1,64,"1,000.5"\n2,64,"1,800.9"\n',
         "sep=;\ndevices;per_device_batch;samples_per_sec\n1;64;1.000,5\n2;64;1 800,9\n",
     ],

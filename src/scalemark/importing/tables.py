@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -33,6 +34,7 @@ NAMES = {re.sub("_", "", name): name for name in COLUMNS} | {
     "globalbatchsize": "global_batch",
     **dict.fromkeys(("samplessec", "sampless", "samplespersecond", "imagessec", "imgs"), RATE),
 }
+SUMMARY = re.compile(r"(grand |sub)?totals?:?|(sum|average|mean):?", re.IGNORECASE)
 BLANK = {"", "-", "\u2013", "\u2014", "na", "n/a", "#n/a", "nan", "null", "none", UNKNOWN}
 
 
@@ -137,7 +139,7 @@ def _entries(path: Path, heading: Heading, lines: list[str]) -> tuple[list[Entry
     try:
         for row in reader:
             line = start + reader.line_num
-            texts = [" ".join(text.split()) for text in row]
+            texts = [unicodedata.normalize("NFC", " ".join(text.split())) for text in row]
             entry = Entry(f"{path}, line {line}", dict(zip(names, texts, strict=False)))
             if not re.search(r"\w", "".join(texts)) or list(map(_name, row)) == names:
                 continue
@@ -146,6 +148,8 @@ def _entries(path: Path, heading: Heading, lines: list[str]) -> tuple[list[Entry
                 remarks.append(f"Dropped line {line}, which is cut off.")
             elif texts[0].startswith("#") or not any(map(entry.text, (RATE, *SIZES))):
                 remarks.append(f"Dropped line {line}, which has no figures.")
+            elif SUMMARY.fullmatch(next(filter(None, texts))):
+                remarks.append(f"Dropped line {line}, which sums up the others.")
             elif any(texts[len(names) :]):
                 raise UsageError(
                     f"{entry.place} has {len(row)} fields under {len(names)} column names. "
