@@ -1,0 +1,100 @@
+"""`scalemark compare`."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.table import Table
+
+from scalemark.cli import options, output
+from scalemark.errors import UsageError
+
+if TYPE_CHECKING:
+    from scalemark.analysis.comparison import Comparison
+    from scalemark.analysis.significance import Policy
+
+Threshold = Annotated[str, typer.Option(help="The smallest change that counts: 5%, 5 or 0.05.")]
+Drift = Annotated[
+    str, typer.Option(help="How far the whole run may move with the machine: auto, or such as 10%.")
+]
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(help="The folder of the run to hold against.")],
+    new: Annotated[Path, typer.Argument(help="The folder of the run to judge.")],
+    threshold: Threshold = "5%",
+    drift: Drift = "auto",
+    markdown: Annotated[Path | None, typer.Option(help="Write Markdown to this file.")] = None,
+    junit: Annotated[Path | None, typer.Option(help="Write JUnit XML to this file.")] = None,
+    json: options.Json = False,
+) -> None:
+    """Gate one run against another."""
+    from scalemark.analysis import comparison
+    from scalemark.report import comparison as report
+    from scalemark.store.folder import read_run
+
+    policy = policy_of(threshold, drift)
+    found = comparison.compare(read_run(base), read_run(new), policy)
+    title = f"{new} against {base}"
+    if markdown:
+        _write(markdown, report.as_markdown(found, title))
+    if junit:
+        _write(junit, report.as_junit({title: found}))
+    if json:
+        output.print_json({"base": str(base), "new": str(new), **report.as_json(found)})
+    else:
+        show(found, title)
+    raise typer.Exit(0 if found.passed else 1)
+
+
+def policy_of(threshold: str, drift: str) -> Policy:
+    from scalemark.analysis.significance import Policy
+
+    allowance = None if drift == "auto" else fraction("--drift", drift)
+    return Policy(fraction("--threshold", threshold), allowance)
+
+
+def fraction(option: str, text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if text.endswith("%") or value >= 1:
+        value /= 100
+    if not 0 <= value < 1:
+        raise UsageError(
+            f'{option} is "{text}". Give a percentage from 0 to under 100, such as 5%.'
+        )
+    return value
+
+
+def show(found: Comparison, title: str) -> None:
+    from scalemark.report import comparison as report
+    from scalemark.report.text import one_line
+
+    console = output.stdout()
+    for line in (title, *report.remarks(found)):
+        console.print(one_line(line), soft_wrap=True)
+    if found.findings:
+        contents = report.table_of(found)
+        table = Table(box=None, pad_edge=False)
+        for heading in contents.headings:
+            table.add_column(heading, overflow="fold")
+        for row in contents.rows:
+            table.add_row(*row)
+        if not console.is_terminal:
+            # A log has no edge, and a cell on one line can be searched for.
+            console.width = 1000
+        console.print("", table, "", sep="")
+    console.print(report.headline(found), soft_wrap=True)
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Choose another file.") from None

@@ -1,0 +1,52 @@
+"""`scalemark nightly`, which `make nightly` calls."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from scalemark.cli import compare, options
+from scalemark.commands.progress import say
+from scalemark.errors import ScalemarkError, UsageError
+
+
+def nightly(
+    suite: Annotated[str, typer.Argument(help="A shipped suite or a file.")] = "nightly",
+    run_options: Annotated[
+        list[str] | None, typer.Argument(help="Options for `run`, after --.")
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(help="Where baselines are kept. Default: results/state/SUITE.")
+    ] = None,
+    out: options.Out = None,
+    accept: Annotated[bool, typer.Option("--accept", help="Make this run the baseline.")] = False,
+    threshold: compare.Threshold = "5%",
+    drift: compare.Drift = "auto",
+) -> None:
+    """Run doctor, verify and a suite, and gate the result against earlier nights."""
+    from scalemark.commands import nightly as nights
+    from scalemark.store.folder import MANIFEST, new_folder
+
+    policy = compare.policy_of(threshold, drift)
+    name = Path(suite).stem
+    state = state or Path("results", "state", name)
+    if any(word.partition("=")[0] in ("--out", "--dry-run") for word in run_options or ()):
+        raise UsageError("a nightly cannot pass --out or --dry-run on. Name its folder with OUT=.")
+    if out and (out / MANIFEST).exists():
+        raise UsageError(f"{out} already holds a run. Choose another --out.")
+    folder = out or new_folder(name)
+    try:
+        steps = nights.steps_for([suite, *(run_options or ())], folder)
+        night = nights.spend_night(steps, folder, state, policy, accept)
+    except ScalemarkError as error:
+        nights.write_summary(nights.Night(folder, False, str(error)))
+        raise
+    nights.write_summary(night)
+    for title, found in night.comparisons.items():
+        print()
+        compare.show(found, title)
+    say(f"\nNightly {'passed' if night.passed else 'failed'}. {night.conclusion}")
+    say(f"Summary: {folder / 'summary.md'}")
+    raise typer.Exit(0 if night.passed else 1)

@@ -1,0 +1,145 @@
+"""A comparison as text, Markdown, JSON and JUnit XML."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+from scalemark.analysis.comparison import Comparison, Finding, Judgement, Verdict
+from scalemark.plan.cells import Cell
+from scalemark.report.context import CPU_NOTICE
+from scalemark.report.markdown import escape, table_block
+from scalemark.report.model import Table
+from scalemark.report.text import counted, figure, one_line
+
+HEADINGS = ["Cell", "Verdict", "Samples/sec", "Change", "Limit", "Efficiency", "Notes"]
+KEY = "Limit is the change in throughput below which that cell regresses."
+
+
+def headline(comparison: Comparison) -> str:
+    counts = Counter(finding.verdict for finding in comparison.findings)
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+    cells = counted(len(comparison.findings), "cell") + (f": {tally}." if tally else ".")
+    if comparison.passed:
+        return f"Passed. {cells}"
+    return f"Failed. {cells}" if comparison.regressed else f"Nothing could be judged. {cells}"
+
+
+def remarks(comparison: Comparison) -> list[str]:
+    lines = []
+    if any(finding.cell.device_type == "cpu" for finding in comparison.findings):
+        lines.append(CPU_NOTICE)
+    if comparison.obstacles:
+        lines.append(f"The runs are incomparable: {'; '.join(comparison.obstacles)}.")
+    if comparison.version_changes:
+        lines.append(f"Changed: {'; '.join(comparison.version_changes)}.")
+    lines += [f"Warning: {warning}" for warning in comparison.warnings]
+    if noise := comparison.noise:
+        lines.append(
+            f"Threshold {100 * comparison.policy.threshold:g}%. Launches spread by "
+            f"{noise.spread:.1%}. The whole run moved {math.expm1(noise.whole_run.change):+.1%}, "
+            f"and up to {-math.expm1(-noise.allowance):.1%} counts as drift. {KEY}"
+        )
+    return lines
+
+
+def name_of(cell: Cell) -> str:
+    return one_line(f"{cell.label} {cell.scaling}")
+
+
+def table_of(comparison: Comparison) -> Table:
+    """Regressions come first."""
+    order = list(Verdict)
+    findings = sorted(comparison.findings, key=lambda finding: order.index(finding.verdict))
+    return Table(HEADINGS, [_row(finding) for finding in findings]).without_empty_columns()
+
+
+def _row(finding: Finding) -> list[str]:
+    rate, scaled = finding.throughput, finding.efficiency
+    return [
+        name_of(finding.cell),
+        rate.verdict if finding.verdict is rate.verdict else f"{finding.verdict} (efficiency)",
+        f"{figure(rate.base) or 'none'} to {figure(rate.new) or 'none'}",
+        _percent(rate.change),
+        _percent(rate.limit),
+        f"{scaled.base:.0%} to {scaled.new:.0%}, {scaled.verdict}" if scaled else "",
+        one_line(rate.reason),
+    ]
+
+
+def _percent(fraction: float | None) -> str:
+    return "" if fraction is None else f"{fraction:+.1%}"
+
+
+def as_markdown(comparison: Comparison, title: str) -> str:
+    blocks = [f"## {escape(title)}", f"**{headline(comparison)}**"]
+    blocks += map(escape, remarks(comparison))
+    if comparison.findings:
+        blocks.append(table_block(table_of(comparison)))
+    return "\n\n".join(blocks) + "\n"
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    def judged(judgement: Judgement | None) -> dict[str, Any] | None:
+        return {**asdict(judgement), "change": judgement.change} if judgement else None
+
+    noise = comparison.noise
+    return {
+        "passed": comparison.passed,
+        "summary": headline(comparison),
+        "threshold": comparison.policy.threshold,
+        "spread": noise.spread if noise else None,
+        "drift_allowance": -math.expm1(-noise.allowance) if noise else None,
+        "whole_run_change": math.expm1(noise.whole_run.change) if noise else None,
+        "incomparable": comparison.obstacles,
+        "version_changes": comparison.version_changes,
+        "warnings": comparison.warnings,
+        "cells": [
+            {
+                **asdict(finding.cell),
+                "verdict": finding.verdict,
+                "throughput": judged(finding.throughput),
+                "efficiency": judged(finding.efficiency),
+            }
+            for finding in comparison.findings
+        ],
+    }
+
+
+def as_junit(comparisons: Mapping[str, Comparison]) -> str:
+    """A suite for each comparison. It holds a failure exactly when the comparison did not pass."""
+    root = ElementTree.Element("testsuites")
+    for title, comparison in comparisons.items():
+        suite = ElementTree.SubElement(root, "testsuite", name=_xml(title))
+        for finding in comparison.findings:
+            for metric, judgement in finding.judgements.items():
+                outcome = {
+                    Verdict.REGRESSED: "failure",
+                    Verdict.UNCHANGED: "",
+                    Verdict.IMPROVED: "",
+                }
+                words = [judgement.verdict, _percent(judgement.change), judgement.reason]
+                kind = outcome.get(judgement.verdict, "skipped")
+                _case(suite, name_of(finding.cell), metric, kind, ", ".join(filter(None, words)))
+        if not comparison.passed and not comparison.regressed:
+            _case(suite, "comparison", "something was judged", "failure", headline(comparison))
+        for attribute, path in ("tests", "*"), ("failures", "*/failure"), ("skipped", "*/skipped"):
+            suite.set(attribute, str(len(suite.findall(path))))
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(_xml, remarks(comparison)))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _case(suite: ElementTree.Element, group: str, name: str, kind: str, message: str) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname=_xml(group), name=name)
+    if kind:
+        ElementTree.SubElement(case, kind, message=_xml(message))
+
+
+def _xml(text: str) -> str:
+    # XML has no way to write these two.
+    return one_line(text).replace("\ufffe", " ").replace("\uffff", " ")

@@ -1,0 +1,146 @@
+"""The gate as its users meet it: `compare`, `nightly` and the study of its errors."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from scalemark.analysis.comparison import compare
+from scalemark.analysis.significance import Policy
+from scalemark.cli.compare import fraction
+from scalemark.commands import nightly
+from scalemark.errors import UsageError
+from scalemark.report.comparison import as_junit
+from scalemark.store import baselines
+from scalemark.store.folder import read_run, save_launch, save_manifest
+from tests.analysis.runs import cell, failed, measured, run_of
+
+ROOT = Path(__file__).resolve().parents[2]
+WOBBLE = (0.995, 1.0, 1.005, 0.998, 1.002)
+
+
+def sweep(speed=1.0, wobble=WOBBLE, **settings):
+    one = measured(cell(1), *(100 * factor for factor in wobble))
+    return run_of(one, measured(cell(2, **settings), *(190 * speed * f for f in wobble)))
+
+
+def save(folder, run):
+    folder.mkdir(exist_ok=True)
+    save_manifest(folder, run.manifest)
+    for launch in run.launches:
+        save_launch(folder, launch)
+    return folder
+
+
+def test_compare_writes_every_format_and_exits_by_its_verdict(scalemark, tmp_path):
+    name = "<b>|x\x1b[0m"
+    save(tmp_path / "a", sweep(workload=name))
+    save(tmp_path / "b", sweep(0.75, workload=name))
+    assert "Passed. 2 cells: 2 unchanged." in scalemark("compare", "a", "a").stdout
+    files = "--markdown", "c.md", "--junit", "c.xml"
+    found = json.loads(scalemark("compare", "a", "b", "--json", *files, status=1).stdout)
+    assert [cell["verdict"] for cell in found["cells"]] == ["unchanged", "regressed"]
+    assert found["cells"][1]["throughput"]["change"] == pytest.approx(-0.25)
+    markdown = (tmp_path / "c.md").read_text()
+    assert r"\<b\>\|x" in markdown and "-25.0%" in markdown and "not GPU figures" in markdown
+    suite = ElementTree.parse(tmp_path / "c.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
+    assert "is not a folder" in scalemark("compare", "a", "nowhere", status=2).stderr
+
+
+def test_junit_fails_when_nothing_was_judged():
+    found = compare(sweep(wobble=[1]), sweep(wobble=[1]), Policy())
+    assert ElementTree.fromstring(as_junit({"t": found})).find("testsuite").get("failures") == "1"
+
+
+def test_a_threshold_is_a_percentage_or_a_fraction():
+    assert [fraction("--x", text) for text in ("5%", "5", "0.05", "0.5%")] == [0.05] * 3 + [0.005]
+    for text in ("-1", "100", "nan", "inf", "five", ""):
+        with pytest.raises(UsageError, match="such as 5%"):
+            fraction("--x", text)
+
+
+@pytest.fixture
+def night(tmp_path):
+    """A night whose `run` step stores the given records, and whose `broken` step exits 1."""
+
+    def spend(run, accept=False, broken=None):
+        folder = tmp_path / f"night{len(list(tmp_path.glob('night*')))}"
+
+        def execute(step):
+            if step == ["run"]:
+                save(folder, run)
+            return int(step == [broken])
+
+        steps = [["doctor"], ["verify"], ["run"]]
+        spent = nightly.spend_night(steps, folder, tmp_path / "state", Policy(), accept, execute)
+        nightly.write_summary(spent)
+        return spent
+
+    return spend
+
+
+def test_slow_drift_is_stopped_by_the_anchor_until_it_is_accepted(night, tmp_path):
+    assert "no baseline yet" in night(sweep()).conclusion
+    assert night(sweep(0.97)).passed
+    third = night(sweep(0.94))
+    assert {title: found.passed for title, found in third.comparisons.items()} == {
+        "Against the last good run": True,
+        "Against the anchor": False,
+    }
+    assert (third.folder / "summary.md").read_text().startswith("# Nightly failed")
+    assert len(ElementTree.parse(third.folder / "compare.xml").getroot()) == 2
+    assert night(sweep(0.94), accept=True).passed
+    assert night(sweep(0.94)).passed
+    assert len(list((tmp_path / "state/baselines").iterdir())) == 2
+
+
+def test_a_bad_night_never_becomes_the_baseline(night, tmp_path):
+    assert "too few launches" in night(sweep(wobble=[1])).conclusion
+    night(sweep())
+    assert not night(sweep(0.7)).passed
+    assert "settings of some cells" in night(sweep(precision="bf16")).conclusion
+    stopped = night(sweep(), broken="verify")
+    assert not stopped.passed and not (stopped.folder / "run.json").exists()
+    assert not night(run_of(failed(cell(1), "crashed", "")), accept=True, broken="run").passed
+    for path in baselines.read(tmp_path / "state").values():
+        assert sorted(read_run(path).launches, key=str) == sorted(sweep().launches, key=str)
+
+
+def test_a_damaged_state_says_how_to_recover(night, tmp_path):
+    night(sweep())
+    (tmp_path / "state/baselines.json").write_text("{")
+    with pytest.raises(UsageError, match="ACCEPT=1"):
+        night(sweep())
+    assert night(sweep(), accept=True).passed
+
+
+def test_the_night_verifies_what_it_will_time(tmp_path):
+    arguments = ["nightly-short", "--runner", "torch-ddp", "--devices", "1"]
+    doctor, verify, run = nightly.steps_for(arguments, tmp_path)
+    assert doctor[:3] == ["doctor", "--device-type", "cpu"]
+    assert verify[-2:] == ["--workload=resnet8-cifar10", "--runner=torch-ddp"]
+    assert "--strict" in run
+
+
+def test_a_night_that_cannot_start_still_leaves_a_summary(scalemark, tmp_path):
+    done = scalemark("nightly", "--out", "n", "--", "nightly-short", "--runner", "x", status=2)
+    assert "unknown runner" in done.stderr
+    assert "unknown runner" in (tmp_path / "n/summary.md").read_text()
+
+
+def test_only_hosted_runners_see_pull_requests():
+    texts = [path.read_text() for path in (ROOT / ".github/workflows").glob("*.yml")]
+    kinds = sorted(("pull_request" in text, "self-hosted" in text) for text in texts)
+    assert kinds == [(False, True), (True, False)]
+
+
+def test_the_study_counts_an_alarm_between_separate_runs(tmp_path):
+    folders = save(tmp_path / "a", sweep()), save(tmp_path / "b", sweep(0.8))
+    command = [sys.executable, ROOT / "scripts/gate_study.py", *folders, "--draws", "20"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert "false alarms: 1 of 2" in done.stdout and "SIMULATED" in done.stdout
