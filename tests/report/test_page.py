@@ -61,9 +61,15 @@ def test_the_plots_read_as_the_figures_and_the_markdown_shows_them(tmp_path):
 
 def test_a_run_with_no_step_times_or_hardware_draws_the_rest(tmp_path):
     parts = (measured(cell(n, device_type="cuda"), 90 * n) for n in (2, 8))
-    write_reports(tmp_path, run_of(*parts, device_type="cuda", environment={}))
-    assert len(list(tmp_path.glob("plots/*"))) == 2
+    write_reports(tmp_path, run_of(*parts, device_type="cuda", environment={}, imported=True))
+    assert ["Imported" in path.read_text() for path in tmp_path.glob("plots/*")] == [True, True]
     assert "CPU" not in (tmp_path / "report.html").read_text()
+
+
+def test_no_two_lines_of_a_plot_look_alike(tmp_path):
+    write_reports(tmp_path, run_of(*(measured(cell(2, bucket_mb=n), 9) for n in range(1, 11))))
+    plots = [ElementTree.parse(path).getroot() for path in tmp_path.glob("plots/*")]
+    assert sorted(len({p.get("d") for p in marked(svg, "point")}) for svg in plots) == [2, 8]
 
 
 def test_rebuilding_gives_identical_files(tmp_path):
@@ -108,11 +114,16 @@ def test_a_folder_with_no_run_still_gets_a_page(tmp_path):
     add_verification(tmp_path)
     found = {"format_version": 1, "device_type": "cpu", "caption": "", "notices": [], "summary": []}
     write_json(tmp_path / "convergence.json", {**found, "conclusion": ["naive lags"]})
+    found |= {"cell": vars(cell(2)), "rounds": 1, "verdict": "input", "advice": "Add <loaders>."}
+    found |= {"step_ms": 50, "ideal_ms": 30, "unexplained_ms": 0, "losses_ms": {"input": 20}}
+    found |= {"costs": {"input": {"ms": 20, "low": 18, "high": 22}}}
+    write_json(tmp_path / "diagnose.json", {**found, "phases_ms": [], "cross_checks_ms": {}})
     (tmp_path / "convergence.png").write_bytes(b"the image")
     assert report(tmp_path).returncode == 0
     page = (tmp_path / "report.html").read_text()
     for text in ("CPU run", "3e-04", "naive lags", base64.b64encode(b"the image").decode()):
         assert text in page
+    assert "18.0 to 22.0" in page and "<li>Verdict: input. Add &lt;loaders&gt;.</li>" in page
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format_version": 1}', '{"format_version": 99}'])

@@ -100,7 +100,7 @@ def as_svg(chart: Chart) -> str:
         key=_wrapped(chart.key, CHARACTERS + 8),
         styles=[STYLES[line.style % len(STYLES)] for line in chart.lines],
         x_ticks=_spaced(xs, across),
-        y_ticks=[(level, _short(level)) for level in levels],
+        y_ticks=[(level, _short(level, levels[-1])) for level in levels],
         ceiling=levels[-1],
         across=across,
         up=up,
@@ -129,7 +129,8 @@ def _spaced(xs: Sequence[int], across: Callable[[int], float]) -> list[int]:
     return kept
 
 
-def _short(level: float) -> str:
-    if level >= 1e6:
-        return f"{level / 1e6:g}M"
-    return f"{level / 1e3:g}k" if level >= 1e4 else f"{level:,g}"
+def _short(level: float, ceiling: float) -> str:
+    for size, suffix in ((1e6, "M"), (1e3, "k")):
+        if level and ceiling >= 5 * size:
+            return f"{level / size:g}{suffix}"
+    return f"{level:,g}"

@@ -48,7 +48,12 @@ def history_of(runs: Sequence[tuple[Path, Run]]) -> History:
     machines = [_machine(run) for _, run in runs]
     unlike = [number for number, machine in enumerate(machines, 1) if machine != machines[-1]]
     records = [
-        {"run": number, "same_hardware": number not in unlike, **record}
+        {
+            "run": number,
+            "same_hardware": number not in unlike,
+            "imported": run.manifest.imported,
+            **record,
+        }
         for number, (_, run) in enumerate(runs, 1)
         for record in records_of(scaling_table(run))
     ]
@@ -77,7 +82,7 @@ def _machine(run: Run) -> tuple[Any, ...]:
 
 
 def _runs_table(runs: Sequence[tuple[Path, Run]]) -> Table:
-    names = ["Started", "GPUs", "Host", "Versions", "Commit"]
+    names = ["Started", "Imported", "Commit", "GPUs", "Host", "Versions"]
     rows = []
     for number, (folder, run) in enumerate(runs, 1):
         facts = dict(facts_of(run.manifest))
@@ -109,7 +114,10 @@ def _trend(title: str, conditions: str, records: list[Record], runs: int) -> Tre
         ]
         apart = any(point.apart for line in lines for point in line.points)
         key = interval_key(lines) + " Hollow: other hardware." * apart
-        name, warning = f"{title}: {kind} history", warning_of(records[0])
+        name, warning = (
+            f"{title}: {kind} history",
+            warning_of(records[0], any(r["imported"] for r in records)),
+        )
         charts.append(Chart("history", name, conditions, "run", unit, lines, key, warning))
     table = Table(["Samples/s on", *(f"Run {number}" for number in numbers)], rows)
     return Trend(title, conditions, table, _remark(cells), plots_of(charts))

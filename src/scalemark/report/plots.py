@@ -12,7 +12,7 @@ import numpy as np
 
 from scalemark.analysis.remarks import EFFICIENT, unit_of
 from scalemark.analysis.scaling import CELL_FIELDS, outcomes_of
-from scalemark.report.chart import Chart, Line, Point, as_svg
+from scalemark.report.chart import STYLES, Chart, Line, Point, as_svg
 from scalemark.report.model import Section
 from scalemark.report.text import Record, counted
 from scalemark.store.records import Launch, Run
@@ -44,13 +44,18 @@ def plots_of(charts: Iterable[Chart]) -> list[Plot]:
 
 def section_plots(run: Run, sections: Sequence[Section]) -> list[list[Plot]]:
     launches = {tuple(vars(o.row.cell).values()): o.launches for o in outcomes_of(run)}
-    labels = (label for section in sections for label in _measured(section))
-    styles = {label: number for number, label in enumerate(dict.fromkeys(labels))}
-    return [plots_of(_charts(section, styles, launches)) for section in sections]
+    everywhere = list(dict.fromkeys(label for section in sections for label in _measured(section)))
+    plots = []
+    for section in sections:
+        # A runner keeps its style from table to table, while there are enough to go round.
+        labels = everywhere if len(everywhere) <= len(STYLES) else list(_measured(section))
+        plots.append(plots_of(_charts(section, labels, launches, run.manifest.imported)))
+    return plots
 
 
-def warning_of(record: Record) -> str:
-    return CPU_WARNING if record["device_type"] == "cpu" else ""
+def warning_of(record: Record, imported: bool) -> str:
+    warnings = [CPU_WARNING] * (record["device_type"] == "cpu") + ["Imported figures."] * imported
+    return " ".join(warnings)
 
 
 def point_of(x: int, record: Record, column: str, scale: float = 1, apart: bool = False) -> Point:
@@ -69,12 +74,15 @@ def _measured(section: Section) -> dict[str, list[Record]]:
 
 
 def _charts(
-    section: Section, styles: dict[str, int], launches: dict[tuple[object, ...], list[Launch]]
+    section: Section,
+    labels: list[str],
+    launches: dict[tuple[object, ...], list[Launch]],
+    imported: bool,
 ) -> list[Chart]:
     series = _measured(section)
     rates, efficiencies, steps = [], [], []
     for label, records in series.items():
-        style, rated = styles[label], [r for r in records if r["efficiency"] is not None]
+        style, rated = labels.index(label), [r for r in records if r["efficiency"] is not None]
         ideal = [Point(r["devices"], r["samples_per_sec"] / r["efficiency"]) for r in rated]
         points = [
             point_of(r["devices"], r, "samples_per_sec", apart=r["oversubscribed"]) for r in records
@@ -91,12 +99,13 @@ def _charts(
     first = next(iter(series.values()))[0]
     shared = any(point.apart for line in rates for point in line.points)
     devices = "replicas" if shared else f"{unit_of(first)}s"
+    warning = warning_of(first, imported)
 
     def chart(
         kind: str, x: str, y: str, lines: list[Line], key: str, rules: tuple[float, ...] = ()
     ) -> Chart:
         title = f"{section.title}: {kind.replace('-', ' ')}"
-        return Chart(kind, title, section.conditions, x, y, lines, key, warning_of(first), rules)
+        return Chart(kind, title, section.conditions, x, y, lines, key, warning, rules)
 
     rate_key = f"Dashed: ideal. {interval_key(rates)}" + " Hollow: devices were shared." * shared
     efficiency_key = f"Dotted: ideal and {EFFICIENT:.0%}. {interval_key(efficiencies)}"
@@ -113,8 +122,9 @@ def _step_times(launches: Sequence[Launch]) -> list[Point]:
     for launch in launches:
         for rank in launch.ranks:
             seconds[rank.rank] += rank.step_seconds
-    return [
-        Point(rank, *(1000 * float(value) for value in np.percentile(steps, (50, 5, 95))))
-        for rank, steps in sorted(seconds.items())
-        if steps
-    ]
+    points = []
+    for rank, steps in sorted(seconds.items()):
+        if steps:
+            low, median, high = (1000 * np.percentile(steps, (5, 50, 95))).tolist()
+            points.append(Point(rank, median, low, high))
+    return points
