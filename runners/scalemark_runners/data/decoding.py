@@ -5,13 +5,13 @@ from __future__ import annotations
 import io
 import math
 import random
-import struct
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
 
+from scalemark_runners.data import jpeg
 from scalemark_runners.protocol import MAX_IMAGE_PIXELS
 
 AREA = (0.08, 1.0)
@@ -25,9 +25,6 @@ REDUCED = {
     2: cv2.IMREAD_REDUCED_COLOR_2,
     1: cv2.IMREAD_COLOR,
 }
-FRAME_MARKERS = (0xC0, 0xC1, 0xC2)
-START_OF_SCAN = 0xDA
-END_OF_IMAGE = b"\xff\xd9"
 
 # A rank's loader processes are its parallelism.
 cv2.setNumThreads(0)
@@ -57,22 +54,6 @@ def central_box(width: int, height: int) -> Box:
     return Box((width - side) // 2, (height - side) // 2, side, side)
 
 
-def plain_jpeg_size(encoded: bytes) -> tuple[int, int] | None:
-    """(width, height) of a complete grey or three-colour JPEG; None for anything else."""
-    if not encoded.startswith(b"\xff\xd8"):
-        return None
-    at, size = 2, None
-    while at + 10 <= len(encoded) and encoded[at] == 0xFF:
-        marker, length, _, height, width, channels = struct.unpack_from(">xBHBHHB", encoded, at)
-        if marker in FRAME_MARKERS and channels in (1, 3) and width and height:
-            size = width, height
-        elif marker == START_OF_SCAN:
-            # OpenCV would fill a cut-off file with grey. Pillow raises.
-            return size if encoded.rfind(END_OF_IMAGE) > at else None
-        at += 2 + length
-    return None
-
-
 def _check_size(width: int, height: int) -> None:
     if width * height > MAX_IMAGE_PIXELS:
         raise ValueError(f"{width}x{height} is over the limit of {MAX_IMAGE_PIXELS:,} pixels")
@@ -91,16 +72,17 @@ def decode_whole(encoded: bytes) -> np.ndarray:
 def decode_into(out: np.ndarray, encoded: bytes, draw: random.Random | None) -> None:
     """Fill `out` with a random crop and flip, or with the central crop if there is no `draw`."""
     side = len(out)
-    size = plain_jpeg_size(encoded)
-    whole = None if size else decode_whole(encoded)
-    if size is None:
-        assert whole is not None
-        size = whole.shape[1], whole.shape[0]
-    _check_size(*size)
-    box = random_box(*size, draw) if draw else central_box(*size)
-    if whole is None:
-        crop = _decode_box(encoded, box, side)
+
+    def box_in(width: int, height: int) -> Box:
+        _check_size(width, height)
+        return random_box(width, height, draw) if draw else central_box(width, height)
+
+    if header := jpeg.read_header(encoded):
+        box = box_in(header.width, header.height)
+        crop = _decode_box(jpeg.top_rows(encoded, header, box.top + box.height), box, side)
     else:
+        whole = decode_whole(encoded)
+        box = box_in(whole.shape[1], whole.shape[0])
         crop = whole[box.top : box.top + box.height, box.left : box.left + box.width, ::-1]
     # Bilinear sampling skips pixels once it shrinks by more than half.
     method = cv2.INTER_AREA if min(crop.shape[:2]) > 2 * side else cv2.INTER_LINEAR

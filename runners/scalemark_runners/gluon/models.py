@@ -16,11 +16,23 @@ def trainable(net: mx.gluon.Block) -> dict[str, mx.gluon.Parameter]:
     return {name: parameter for name, parameter in named.items() if parameter.grad_req != "null"}
 
 
+def _pool_by_mean(block: mx.gluon.Block) -> None:
+    """The same average by another operator.
+
+    oneDNN's global pooling hands back its gradient in a layout that sends the batch-norms of the
+    whole last stage down their unoptimised path.
+    """
+    if isinstance(block, mx.gluon.nn.GlobalAvgPool2D):
+        block.hybrid_forward = lambda ops, x: ops.mean(x, axis=(2, 3), keepdims=True)
+
+
 def build(job: Job) -> mx.gluon.HybridBlock:
     if job.family == "imagenet":
         net = model_zoo.resnet50_v1b(classes=job.classes)
     else:
         net = model_zoo.get_cifar_resnet(1, job.depth, classes=job.classes)
+    if job.device_type == "cpu" and not job.stock:
+        net.apply(_pool_by_mean)
     net.infer_shape(mx.nd.zeros((1, 3, job.image_size, job.image_size)))
     net.cast(tuning.dtype(job))
     net.initialize(mx.init.Zero(), tuning.contexts(job))
