@@ -49,7 +49,7 @@ def train(job: Job, shards: int, rates: list[float]) -> Iterator[dict[str, np.nd
             for weight, gradient, velocity in zip(parameters, gradients, velocities, strict=True):
                 velocity *= job.recipe.momentum
                 velocity -= rate * (gradient + job.recipe.weight_decay * weight)
-                weight += velocity
+                weight.add_(velocity)
         yield {
             "logits": _flat(logits),
             "losses": _flat(losses),

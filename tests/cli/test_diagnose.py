@@ -1,0 +1,56 @@
+import json
+from pathlib import Path
+
+import pytest
+
+FAULTS = Path(__file__).parents[1] / "faults" / "workloads.py"
+QUICK = (
+    "--device-type",
+    "cpu",
+    "--devices",
+    "2",
+    "--oversubscribe",
+    "--steps",
+    "2",
+    "--warmup",
+    "1",
+)
+
+
+@pytest.mark.parametrize("runner", ["mxnet-device", "mxnet-dist-sync"])
+def test_every_experiment_runs_and_the_trace_is_saved(scalemark, tmp_path, runner):
+    cell = ("--workload", "resnet8-cifar10", "--runner", runner, "--global-batch", "4")
+    done = scalemark("diagnose", *QUICK, *cell, "--repeats", "3", "--trace", "--out", "d")
+    assert done.stdout.startswith("CPU run")
+    found = json.loads((tmp_path / "d/diagnose.json").read_text())
+    assert f"Verdict: {found['verdict']}" in done.stdout
+    measured = {name for rank in found["measurements"] for name in rank}
+    assert measured >= {"baseline:0", "baseline:1", "small:0", "copies", "synced", "exchange"}
+    assert ("dispatch" in measured) == (runner == "mxnet-device")
+    assert json.loads((tmp_path / "d/trace-rank0.json").read_text())["traceEvents"]
+
+
+def test_a_sleeping_data_set_is_blamed(scalemark, tmp_path):
+    """The delay dwarfs the step, so that no noise can change the verdict."""
+    (tmp_path / "beside.py").write_text(FAULTS.read_text())
+    (tmp_path / "mine.py").write_text(
+        "from beside import Images, convolutions\n"
+        "def make(): return convolutions(), Images(seconds_each=0.1)\n"
+    )
+    cell = ("--workload", "mine.py:make", "--per-device-batch", "2", "--repeats", "5")
+    found = json.loads(scalemark("diagnose", *QUICK, *cell, "--json").stdout)
+    assert found["verdict"] == "input"
+    assert found["cross_checks_ms"]["loader"] >= 200
+
+
+def test_an_error_in_the_users_code_comes_back_with_their_traceback(scalemark, tmp_path):
+    (tmp_path / "mine.py").write_text("def make():\n    return {}['no such key']\n")
+    done = scalemark("diagnose", *QUICK, "--workload", "mine.py:make", status=1)
+    assert 'mine.py", line 2, in make' in done.stderr
+    assert "KeyError: 'no such key'" in done.stderr
+    assert "scalemark_runners" not in done.stderr
+
+
+def test_a_batch_that_does_not_divide_is_refused(scalemark):
+    done = scalemark("diagnose", *QUICK, "--global-batch", "3", status=2)
+    assert "does not divide" in done.stderr

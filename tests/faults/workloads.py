@@ -1,0 +1,68 @@
+"""Users' workloads with real faults in them. `diagnose` sees only how they behave."""
+
+import os
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+DELAY_MS = 64
+
+
+class Images(Dataset):
+    def __init__(self, shape=(3, 32, 32), seconds_each=0.0):
+        self.images, self.seconds_each = torch.randn(512, *shape), seconds_each
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        if self.seconds_each:
+            time.sleep(self.seconds_each)
+        return self.images[index], index % 10
+
+
+def convolutions():
+    layers = [nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+
+
+def pause_on(rank, milliseconds=DELAY_MS):
+    def pause(*_):
+        if os.environ["RANK"] == str(rank):
+            time.sleep(milliseconds / 1000)
+
+    return pause
+
+
+def sound():
+    return convolutions(), Images()
+
+
+def slow_data():
+    """DELAY_MS for a batch of 32."""
+    return convolutions(), Images(seconds_each=DELAY_MS / 32 / 1000)
+
+
+def wide():
+    layers = nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 1024), nn.Linear(1024, 10)
+    return nn.Sequential(*layers), Images((1024,))
+
+
+def slow_forward():
+    model = convolutions()
+    model.register_forward_hook(pause_on(1))
+    return model, Images()
+
+
+def slow_backward():
+    model = convolutions()
+    model[2].weight.register_hook(pause_on(0))
+    return model, Images()
+
+
+def slow_data_and_forward():
+    model = convolutions()
+    model.register_forward_hook(pause_on(1, DELAY_MS * 2 / 3))
+    return model, Images(seconds_each=1.5 * DELAY_MS / 32 / 1000)
