@@ -22,11 +22,13 @@ class Scalemark:
     def __init__(self, folder):
         self.folder = folder
         self.runners = ROOT / "runners"
+        # A command to run it under, such as `ip netns exec NAME`.
+        self.prefix = []
 
     def start(self, *arguments, **variables):
         path = os.pathsep.join([str(ROOT / "src"), str(self.runners)])
         return subprocess.Popen(
-            [sys.executable, "-m", "scalemark", *map(str, arguments)],
+            [*self.prefix, sys.executable, "-m", "scalemark", *map(str, arguments)],
             cwd=self.folder,
             env={**os.environ, "PYTHONPATH": path, "COLUMNS": "120", **variables},
             stdout=subprocess.PIPE,
@@ -35,7 +37,11 @@ class Scalemark:
         )
 
     def __call__(self, *arguments, status=0, **variables):
-        with self.start(*arguments, **variables) as process:
+        return self.finish(self.start(*arguments, **variables), status)
+
+    @staticmethod
+    def finish(process, status=0):
+        with process:
             try:
                 out, err = process.communicate(timeout=600)
             finally:

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from scalemark.errors import UsageError
+from scalemark.launch.nodes import DEFAULT_PORT, nodes_from
 
 Command = Callable[..., None]
 
@@ -73,6 +74,15 @@ SUITE_OPTIONS = {
     "stock": option(bool | None, KNOBS, "Turn all tuning off.", "--stock"),
 }
 
+NODES = "Several machines (taken from Slurm under srun)"
+NODE_OPTIONS = {
+    "nnodes": option(int | None, NODES, "How many nodes run this same command."),
+    "node_rank": option(int | None, NODES, "This node's number, from 0."),
+    "master_addr": option(str | None, NODES, "Node 0's address."),
+    "master_port": option(int | None, NODES, f"A free port there; {DEFAULT_PORT} by default."),
+    "interface": option(str | None, NODES, "The network interface to train over, such as ib0."),
+}
+
 SuiteName = Annotated[
     str | None, typer.Argument(help="A shipped suite's name, or a TOML file.", show_default=False)
 ]
@@ -96,26 +106,28 @@ MxnetPython = Annotated[
 
 
 def with_suite_options(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
-    """Give a command the suite options, which it receives together as its `flags` argument."""
+    """Give a command the suite options, as its `flags`, and the node options, if it has `nodes`."""
     offered = {key: kind for key, kind in SUITE_OPTIONS.items() if key not in without}
 
     def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters
+
         @functools.wraps(command)
         def gathered(**values: Any) -> None:
             flags = {key: values.pop(key) for key in offered}
             flags = {key: value for key, value in flags.items() if value not in (None, [])}
             if "data" in flags:
                 flags["data"] = data_table(flags["data"])
+            if "nodes" in own:
+                given = {key: values.pop(key) for key in NODE_OPTIONS}
+                values["nodes"] = nodes_from(os.environ, **given)
             command(flags=flags, **values)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
-        own = inspect.signature(command, eval_str=True).parameters
+        added = offered | (NODE_OPTIONS if "nodes" in own else {})
         parameters = [
-            *(
-                inspect.Parameter(k, keyword, default=None, annotation=a)
-                for k, a in offered.items()
-            ),
-            *(each.replace(kind=keyword) for each in own.values() if each.name != "flags"),
+            *(inspect.Parameter(k, keyword, default=None, annotation=a) for k, a in added.items()),
+            *(p.replace(kind=keyword) for p in own.values() if p.name not in ("flags", "nodes")),
         ]
         gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         gathered.__annotations__ = {each.name: each.annotation for each in parameters}
@@ -131,7 +143,8 @@ def data_table(values: list[str]) -> dict[str, str]:
     bare = []
     for value in values:
         if re.match(name, value) and not Path(value).exists():
-            table.update(pair.split("=", 1) for pair in re.split(rf"[,\s]+(?={name})", value))
+            for pair in re.split(rf"[,\s]+(?={name})", value):
+                key, _, table[key] = pair.partition("=")
         else:
             bare.append(value)
     if len(bare) == 1:

@@ -8,6 +8,7 @@ import typer
 from rich.table import Table
 
 from scalemark.cli import options, output
+from scalemark.launch.nodes import Nodes
 
 # The check fixes these itself.
 FIXED = ("scaling", "global_batch", "data", "steps", "warmup", "precision", "cuda_graphs")
@@ -16,6 +17,7 @@ FIXED = ("scaling", "global_batch", "data", "steps", "warmup", "precision", "cud
 @options.with_suite_options(without=FIXED)
 def verify(
     flags: dict[str, Any],
+    nodes: Nodes,
     knobs: Annotated[
         bool | None,
         typer.Option(help="Check the knobs too. The default, unless workload or runner is given."),
@@ -29,7 +31,7 @@ def verify(
     from scalemark.commands import verification
     from scalemark.commands.request import Request
 
-    request = Request(None, flags, out, strict, mxnet_python=mxnet_python)
+    request = Request(None, flags, out, strict, mxnet_python=mxnet_python, nodes=nodes)
     if knobs is None:
         knobs = not flags.keys() & {"workloads", "runners"}
     findings, complaints = verification.verify(request, knobs)

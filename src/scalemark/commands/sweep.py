@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from scalemark.catalog import runner_named
 from scalemark.commands import progress
-from scalemark.commands.request import Request, Resolved, resolve
+from scalemark.commands.request import Request, Resolved, joined, node_folder, resolve
 from scalemark.errors import UsageError
 from scalemark.launch.bench import Bench, open_bench
 from scalemark.launch.causes import Failure
+from scalemark.launch.link import NodeLost
 from scalemark.launch.placement import place
 from scalemark.machine import telemetry
-from scalemark.machine.survey import environment
+from scalemark.machine.tenants import busy_devices
 from scalemark.plan import planner
 from scalemark.plan.cells import Cell, Row
 from scalemark.plan.suite import Settings
@@ -28,17 +30,19 @@ from scalemark_runners.protocol import RankResult, Timing
 @dataclass(frozen=True)
 class Sweep:
     folder: Path
-    run: Run
+    # None on the nodes that do not keep the results.
+    run: Run | None
     interrupted: bool
     # Why the exit status is 1, if it is.
     complaints: list[str]
 
 
 def plan_only(request: Request) -> tuple[Resolved, list[Row]]:
-    """The plan, without starting or installing either framework."""
+    """The plan, without starting or installing either framework, or waiting for other nodes."""
     resolved = resolve(request)
-    cells = planner.expand(resolved.settings, resolved.data, resolved.machine)
-    with open_bench(resolved.machine, progress.say) as bench:
+    machine = replace(resolved.machine, nodes=request.nodes.count)
+    cells = planner.expand(resolved.settings, resolved.data, machine)
+    with open_bench(machine, progress.say) as bench:
         bench.prepare_data(cells)
         return resolved, _rows(bench, cells)
 
@@ -46,10 +50,10 @@ def plan_only(request: Request) -> tuple[Resolved, list[Row]]:
 def sweep(request: Request) -> Sweep:
     resolved = resolve(request)
     settings = resolved.settings
-    cells = planner.expand(settings, resolved.data, resolved.machine)
-    if request.out or request.resume:
-        _check_folder(request, request.out)
-    with open_bench(resolved.machine, progress.say) as bench:
+    with joined(request, resolved, command="run") as bench:
+        cells = planner.expand(settings, resolved.data, bench.machine)
+        if bench.leads and (request.out or request.resume):
+            _check_folder(request, request.out)
         bench.prepare_data(cells)
         for notice in resolved.notices:
             progress.say(notice)
@@ -61,20 +65,30 @@ def sweep(request: Request) -> Sweep:
             repeats=settings.repeats,
             rows=_rows(bench, cells),
             settings=json.loads(json.dumps(asdict(replace(settings, data=resolved.data)))),
-            environment=environment(bench.machine),
+            environment=bench.environment(),
             notices=resolved.notices,
         )
-        folder = request.out or store.new_folder(resolved.suite.name)
+        folder = node_folder(request, resolved.suite.name)
+        order = planner.launch_order(manifest.rows, settings.repeats)
+        if not bench.leads:
+            _launch_all(bench, settings, folder, [order[i] for i in bench.link.gather()[0]])
+            return Sweep(folder, None, False, bench.link.gather()[0])
         with store.claimed(folder):
             _check_folder(request, folder)
-            interrupted = False
             done = _begin(folder, manifest)
+            missing = [i for i, (trial, n) in enumerate(order) if (trial.slug, n) not in done]
+            interrupted = False
             try:
-                _launch_all(bench, settings, folder, manifest.rows, done)
+                bench.link.gather(missing)
+                _launch_all(bench, settings, folder, [order[i] for i in missing])
             except KeyboardInterrupt:
                 interrupted = True
             run = store.read_run(folder)
-    return Sweep(folder, run, interrupted, _complaints(run, resolved, request.strict))
+        complaints = _complaints(run, resolved, request.strict)
+        if not interrupted:
+            with suppress(NodeLost):
+                bench.link.gather(complaints)
+    return Sweep(folder, run, interrupted, complaints)
 
 
 def _rows(bench: Bench, cells: list[Cell]) -> list[Row]:
@@ -103,10 +117,8 @@ def _begin(folder: Path, manifest: Manifest) -> set[tuple[str, int]]:
 
 
 def _launch_all(
-    bench: Bench, settings: Settings, folder: Path, rows: list[Row], done: set[tuple[str, int]]
+    bench: Bench, settings: Settings, folder: Path, missing: list[tuple[Cell, int]]
 ) -> None:
-    order = planner.launch_order(rows, settings.repeats)
-    missing = [(trial, repeat) for trial, repeat in order if (trial.slug, repeat) not in done]
     failed: set[Cell] = set()
     for index in progress.track([trial.label for trial, _ in missing]):
         trial, repeat = missing[index]
@@ -114,7 +126,8 @@ def _launch_all(
         if trial in failed:
             continue
         launch = measure(bench, settings, trial, repeat, folder)
-        store.save_launch(folder, launch)
+        if bench.leads:
+            store.save_launch(folder, launch)
         if launch.status != "ok":
             failed.add(trial)
             progress.say(f"Failed: {launch.reason} (log: {folder / launch.log})")
@@ -124,13 +137,17 @@ def measure(bench: Bench, settings: Settings, trial: Cell, repeat: int, folder: 
     timing = Timing(settings.steps, settings.min_seconds, settings.warmup, settings.max_warmup)
     job = replace(bench.job(trial, "measure"), timing=timing)
     logs = folder / "logs" / f"{trial.slug}_r{repeat}"
+    warnings = busy_devices(bench.machine)
+    for warning in warnings:
+        progress.say(f"Warning: {warning}")
+    # This node's GPUs alone would give a wrong total for a cell that spans several.
+    watched = place(trial, bench.machine).gpu_uuids if trial.nodes == 1 else []
     start = time.monotonic()
-    with telemetry.sampling(place(trial, bench.machine).gpu_uuids) as readings:
+    with telemetry.sampling(watched) as readings:
         outcome = bench.launch(trial, job, logs, settings.timeout)
     ranks = sorted((RankResult(**result) for result in outcome.results), key=lambda r: r.rank)
-    launch = Launch(
-        trial.slug, repeat, "ok", ranks, wall_seconds=round(time.monotonic() - start, 3)
-    )
+    seconds = round(time.monotonic() - start, 3)
+    launch = Launch(trial.slug, repeat, "ok", ranks, wall_seconds=seconds, warnings=warnings)
     failure = outcome.failure or unsound(trial, ranks)
     if failure is None:
         window = ranks[0].opened_at or 0, launch.seconds

@@ -19,12 +19,13 @@ from scalemark.analysis.equivalence import (
 )
 from scalemark.catalog import RUNNERS, runner_named, workload_named
 from scalemark.commands import progress
-from scalemark.commands.request import Request, Resolved, resolve
+from scalemark.commands.request import Request, Resolved, joined, node_folder, resolve
 from scalemark.errors import UsageError
-from scalemark.launch.bench import Bench, open_bench
+from scalemark.launch.bench import Bench
+from scalemark.launch.processes import Outcome
 from scalemark.plan import planner
 from scalemark.plan.cells import Cell, Row
-from scalemark_runners.protocol import FORMAT_VERSION, Recipe, write_json
+from scalemark_runners.protocol import FORMAT_VERSION, Job, Recipe, write_json
 
 # MXNet holds hyper-parameters as float32, in which these are exact. The rate changes twice.
 RATES = [2**-7, 2**-7, 2**-8, 2**-6]
@@ -57,12 +58,13 @@ def verify(request: Request, knobs: bool) -> tuple[dict[str, Any], list[str]]:
     resolved = resolve(replace(request, flags={**defaults, **request.flags, "scaling": "weak"}))
     if "custom" in resolved.data.values():
         raise UsageError("verify needs a network that both frameworks have, not FILE.py:FUNCTION.")
-    cells = _cells(resolved, knobs)
-    with open_bench(resolved.machine, progress.say) as bench:
-        reference = replace(cells[0], runner="torch-ddp", devices=1, stock=False)
+    with joined(request, resolved, command="verify", knobs=knobs) as bench:
+        cells = _cells(replace(resolved, machine=bench.machine), knobs)
+        reference = replace(cells[0], runner="torch-ddp", devices=1, nodes=1, stock=False)
+        out = request.out and node_folder(request, "verify")
         bench.find_frameworks([reference, *cells], request.mxnet_python)
         rows = [_row(cell, bench) for cell in cells]
-        judged = _run_trials(bench, rows, resolved, request.out)
+        judged = _run_trials(bench, rows, resolved, out)
     checks = [_check(row, judged) for row in rows]
     ran_async = any(row.trial and not _is_synchronous(row.cell.trial) for row in rows)
     findings = {
@@ -71,9 +73,9 @@ def verify(request: Request, knobs: bool) -> tuple[dict[str, Any], list[str]]:
         "checks": checks,
         "notes": [ASYNC_NOTE] * ran_async + list(KNOWN_DIFFERENCES),
     }
-    if request.out:
-        request.out.mkdir(parents=True, exist_ok=True)
-        write_json(request.out / "verify.json", findings, indent=1)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        write_json(out / "verify.json", findings, indent=1)
     statuses = [check["status"] for check in checks]
     complaints = [f"{statuses.count('failed')} checks failed."] if "failed" in statuses else []
     if set(statuses) == {"skipped"}:
@@ -129,7 +131,7 @@ def _run_trials(
     logs = out / "logs" / "verify" if out else Path(tempfile.mkdtemp(prefix="scalemark-verify-"))
     judged: dict[str | None, Judgement] = {}
     case = None
-    for index in progress.track([trial.label for trial in order]):
+    for index in progress.track([replace(trial, precision="fp32").label for trial in order]):
         trial = order[index]
         if index == 0 or reference_key(trial) != reference_key(order[index - 1]):
             case = _Case(bench, trial, logs, resolved.settings.timeout)
@@ -168,21 +170,26 @@ class _Case:
         plain = Cell(
             trial.workload, "torch-baseline", "", "cpu", 1, trial.per_device_batch, 0, "fp64"
         )
-        _, self._failure = self._launch(plain, "reference")
+        # Every node works out its own, and all must have one before any goes on.
+        outcome = bench.launch_here(*self._launch(plain, "reference"))
+        self._failure = max(bench.link.gather(_failure_of(outcome)))
 
-    def _launch(self, cell: Cell, task: str) -> tuple[list[Any], str]:
+    def _launch(self, cell: Cell, task: str) -> tuple[Cell, Job, Path, float]:
         job = replace(self._bench.job(cell, task), **self._settings)
-        outcome = self._bench.launch(cell, job, self._logs / f"{task}_{cell.slug}", self._timeout)
-        failure = outcome.failure
-        return outcome.results, f"{failure.reason} (log: {failure.log})" if failure else ""
+        return cell, job, self._logs / f"{task}_{cell.slug}", self._timeout
 
     def check(self, trial: Cell) -> Judgement:
         if self._failure:
             return Judgement("failed", f"the reference failed: {self._failure}")
-        results, failure = self._launch(trial, "verify")
-        if failure:
-            return Judgement("failed", failure)
-        return judge(results, self._samples, _is_synchronous(trial))
+        outcome = self._bench.launch(*self._launch(trial, "verify"))
+        if outcome.failure:
+            return Judgement("failed", _failure_of(outcome))
+        return judge(outcome.results, self._samples, _is_synchronous(trial))
+
+
+def _failure_of(outcome: Outcome) -> str:
+    failure = outcome.failure
+    return f"{failure.reason} (log: {failure.log})" if failure else ""
 
 
 def _check(row: Row, judged: dict[str | None, Judgement]) -> dict[str, Any]:

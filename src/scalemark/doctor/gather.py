@@ -17,11 +17,14 @@ import pynvml
 from scalemark.doctor.facts import Card, Collective, Facts, Transfer
 from scalemark.doctor.variables import HARMFUL
 from scalemark.launch.bench import Bench
+from scalemark.launch.link import Link
+from scalemark.launch.nodes import Nodes
 from scalemark.launch.processes import Outcome
 from scalemark.machine import cpus, frameworks, gpus, mxnet_env, telemetry
 from scalemark.machine.frameworks import Framework
+from scalemark.machine.gpus import ask
 from scalemark.machine.survey import Machine
-from scalemark.machine.tenants import ask, busy_devices, nvml_handles
+from scalemark.machine.tenants import busy_devices, nvml_handles
 from scalemark.plan.cells import Cell
 
 SHM = Path("/dev/shm")
@@ -69,7 +72,7 @@ def gather(
         pool.submit(_announce_quiet, list(probes.values()), folder)
         collective = None
         if located["pytorch"].interpreter and machine.capacity > 1:
-            bench = Bench(replace(machine, frameworks=located), folder, print)
+            bench = Bench(replace(machine, frameworks=located), folder, print, Link(Nodes(), 0))
             collective = _all_reduce(bench, facts.sizes, deadline, logs or folder)
         probed = {name: probe.result() for name, probe in probes.items()}
     return replace(facts, machine=replace(machine, frameworks=probed), collective=collective)

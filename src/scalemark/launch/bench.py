@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from scalemark.catalog import RUNNERS, workload_named
 from scalemark.data.prepare import Prepared, prepare
+from scalemark.launch import cluster
+from scalemark.launch.causes import Failure
+from scalemark.launch.link import Link, NodeLost
+from scalemark.launch.nodes import Nodes, interface_of
 from scalemark.launch.orders import LOOPBACK, Rendezvous, job_for, orders_for
 from scalemark.launch.processes import Outcome, run_processes
+from scalemark.launch.scratch import scratch_folder
 from scalemark.machine import frameworks
-from scalemark.machine.survey import Machine
+from scalemark.machine.survey import Machine, environment
 from scalemark.plan.cells import Cell
 from scalemark.plan.support import obstacle
 from scalemark_runners.protocol import Job
@@ -25,10 +30,13 @@ Say = Callable[[str], None]
 
 
 class Bench:
-    def __init__(self, machine: Machine, scratch: Path, say: Say) -> None:
+    def __init__(self, machine: Machine, scratch: Path, say: Say, link: Link) -> None:
         self.machine = machine
         self.scratch = scratch
         self.say = say
+        self.link = link
+        # Node 0, which keeps the results.
+        self.leads = link.nodes.rank == 0
         self._data: dict[tuple[str, str], Prepared] = {}
 
     def prepare_data(self, cells: Iterable[Cell], splits: tuple[str, ...] = ("train",)) -> None:
@@ -63,6 +71,18 @@ class Bench:
                 for name, found in located.items()
             }
         self.machine = replace(machine, frameworks={n: p.result() for n, p in probes.items()})
+        sizes = {f"the {family} data's size": d.counts for (family, _), d in self._data.items()}
+        problems = {
+            name: found.problem or "usable" for name, found in self.machine.frameworks.items()
+        }
+        cluster.agree(self.link, environment(self.machine)["versions"] | sizes | problems)
+
+    def environment(self) -> dict[str, Any]:
+        """Node 0's, with the hardware of any others."""
+        first, *others = self.link.gather(environment(self.machine))
+        if others:
+            first["hardware"]["other_nodes"] = [other["hardware"] for other in others]
+        return dict(first)
 
     def job(self, cell: Cell, task: str) -> Job:
         job = job_for(cell, task)
@@ -72,18 +92,55 @@ class Bench:
         return replace(job, data_kind=prepared.kind, data_folder=str(prepared.folder))
 
     def launch(self, cell: Cell, job: Job, logs: Path, timeout: float | None) -> Outcome:
-        """Run the job in fresh processes, laid out as the cell says."""
-        with (
-            socket.create_server((LOOPBACK, 0), backlog=4096) as listener,
-            tempfile.TemporaryDirectory(dir=self.scratch) as scratch,
-        ):
+        """Run the job in fresh processes, laid out as the cell says. Every node calls this."""
+        link = self.link
+        if link.nodes.count == 1 or (link.lost and self.leads and cell.nodes == 1):
+            return self.launch_here(cell, job, logs, timeout)
+        try:
+            own = Outcome()
+            with self._meeting(job, link.address if cell.nodes > 1 else LOOPBACK) as meeting:
+                host, port = link.gather([meeting.host, meeting.port])[0]
+                meeting = replace(meeting, host=host, port=port, node_rank=link.nodes.rank)
+                if cell.nodes == 1 and self.leads:
+                    own = self._run(cell, job, meeting, logs, timeout)
+                elif link.nodes.rank < cell.nodes:
+                    own = self._run(cell, job, meeting, logs, timeout, cluster.watcher(link))
+            return cluster.combine(link, own, logs)
+        except NodeLost as error:
+            if not self.leads:
+                raise
+            logs.mkdir(parents=True, exist_ok=True)
+            finished_here = cell.nodes == 1 and own.results
+            return own if finished_here else Outcome(failure=Failure("", str(error)))
+
+    def launch_here(self, cell: Cell, job: Job, logs: Path, timeout: float | None) -> Outcome:
+        """Run a one-node cell on this node, whatever the others are doing."""
+        with self._meeting(job, LOOPBACK) as meeting:
+            return self._run(cell, job, meeting, logs, timeout)
+
+    @contextmanager
+    def _meeting(self, job: Job, address: str) -> Iterator[Rendezvous]:
+        with socket.create_server((address, 0), backlog=4096) as listener:
             port = listener.getsockname()[1]
             if job.strategy != "ddp":
                 # MXNet's scheduler binds the port itself.
                 listener.close()
-            meeting = Rendezvous(port, listener.fileno() if job.strategy == "ddp" else None)
+            descriptor = listener.fileno() if job.strategy == "ddp" else None
+            interface = "lo" if address == LOOPBACK else interface_of(address)
+            yield Rendezvous(port, descriptor, address, 0, address, interface)
+
+    def _run(
+        self,
+        cell: Cell,
+        job: Job,
+        meeting: Rendezvous,
+        logs: Path,
+        timeout: float | None,
+        watch: Callable[[bool], Failure | bool] = bool,
+    ) -> Outcome:
+        with tempfile.TemporaryDirectory(dir=self.scratch) as scratch:
             orders = orders_for(cell, job, self.machine, meeting)
-            return run_processes(orders, Path(scratch), logs, timeout)
+            return run_processes(orders, Path(scratch), logs, timeout, watch)
 
 
 def _data_key(cell: Cell) -> tuple[str, str]:
@@ -91,9 +148,22 @@ def _data_key(cell: Cell) -> tuple[str, str]:
 
 
 @contextmanager
-def open_bench(machine: Machine, say: Say) -> Iterator[Bench]:
-    scratch = Path(tempfile.mkdtemp(prefix="scalemark-"))
+def open_bench(
+    machine: Machine, say: Say, nodes: Nodes | None = None, timeout: float = 0
+) -> Iterator[Bench]:
+    """`timeout` is how long to wait for the other nodes."""
+    nodes = nodes or Nodes()
+    if nodes.count > 1:
+        say(
+            f"Node {nodes.rank} of {nodes.count}, node 0 at {nodes.master_addr}:{nodes.master_port}"
+        )
+    link = Link(nodes, timeout)
+    why = ""
     try:
-        yield Bench(machine, scratch, say)
+        with scratch_folder() as scratch:
+            yield Bench(cluster.own_share(link, machine), scratch, say, link)
+    except Exception as error:
+        why = str(error)
+        raise
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        link.close(why)

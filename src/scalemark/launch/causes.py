@@ -52,6 +52,10 @@ class Failure:
     def is_echo(self) -> bool:
         return bool(ECHO.search(self.cause))
 
+    @property
+    def is_hang(self) -> bool:
+        return self.cause.startswith(("hung: no step", "timed out"))
+
 
 def first_cause(endings: Sequence[Ending]) -> Failure:
     """A death that left no word beats an exception, an earlier one a later, and any an echo."""

@@ -56,7 +56,7 @@ def inventory(root: Path = ROOT) -> Inventory:
     except pynvml.NVMLError as error:
         return Inventory(fault=f"the NVIDIA driver failed ({error}). Check nvidia-smi and dmesg.")
     finally:
-        _optional(pynvml.nvmlShutdown)
+        ask(pynvml.nvmlShutdown)
 
 
 def has_code_for(architectures: Sequence[str], capability: tuple[int, int]) -> bool:
@@ -87,7 +87,7 @@ def _survey(visible: str | None, root: Path) -> Inventory:
     if not count:
         return Inventory(driver=driver, fault=_driver_fault("it lists no card", root))
     # A scheduler can deny this job some of the cards; CUDA then numbers only the others.
-    handles = [_optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    handles = [ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
     cards = [(_gpu(handle), handle) for handle in handles if handle is not None]
     if not cards:
         return Inventory(driver=driver, fault=_driver_fault("no card can be opened", root))
@@ -122,7 +122,7 @@ def _select(visible: str, uuids: Sequence[str]) -> list[int]:
 
 def _gpu(handle: Any) -> Gpu:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    words = _optional(pynvml.nvmlDeviceGetCpuAffinity, handle, (os.cpu_count() or 1) // 64 + 1)
+    words = ask(pynvml.nvmlDeviceGetCpuAffinity, handle, (os.cpu_count() or 1) // 64 + 1)
     mask = sum(word << 64 * index for index, word in enumerate(words or ()))
     return Gpu(
         uuid=_text(pynvml.nvmlDeviceGetUUID(handle)),
@@ -135,8 +135,8 @@ def _gpu(handle: Any) -> Gpu:
 
 def _mig_slices(parent: Gpu, handle: Any) -> list[tuple[Gpu, Any]]:
     slices = []
-    for index in range(_optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
-        piece = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)
+    for index in range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0):
+        piece = ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index)
         if piece is not None:
             uuid, name = pynvml.nvmlDeviceGetUUID(piece), pynvml.nvmlDeviceGetName(piece)
             memory_mb = _memory_mb(piece)
@@ -146,15 +146,15 @@ def _mig_slices(parent: Gpu, handle: Any) -> list[tuple[Gpu, Any]]:
 
 
 def _memory_mb(handle: Any) -> int:
-    memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     return 0 if memory is None else int(memory.total) // 2**20
 
 
 def _link(first: Any, second: Any) -> str:
     nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
-    if _optional(pynvml.nvmlDeviceGetP2PStatus, first, second, nvlink) == pynvml.NVML_P2P_STATUS_OK:
+    if ask(pynvml.nvmlDeviceGetP2PStatus, first, second, nvlink) == pynvml.NVML_P2P_STATUS_OK:
         return "NVLink"
-    level = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
+    level = ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, first, second)
     return PCI_PATHS.get(level, "unknown")
 
 
@@ -182,7 +182,7 @@ def _has_cards(root: Path) -> bool:
     return any(root.glob("dev/nvidia[0-9]*"))
 
 
-def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+def ask(query: Callable[..., Any], *arguments: Any) -> Any:
     """The answer to a query that virtual machines and containers may refuse, or else None."""
     try:
         return query(*arguments)

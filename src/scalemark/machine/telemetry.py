@@ -12,6 +12,9 @@ from typing import Any
 
 import pynvml
 
+from scalemark.machine.gpus import ask
+from scalemark.machine.tenants import nvml_handles
+
 INTERVAL_SECONDS = 0.25
 # NVML's bits for a hardware slowdown, thermal limits and the power brake. The ordinary power cap
 # is left out, because a busy card is meant to sit at it.
@@ -31,22 +34,18 @@ class Reading:
     throttled: bool | None
 
 
-def _or_none(query: Callable[[], Any]) -> Any:
-    try:
-        return query()
-    except pynvml.NVMLError:
-        return None
-
-
 def read(uuid: str, handle: Any) -> Reading:
-    reasons = _or_none(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+    rates = ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+    memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    reasons = ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
     return Reading(
         time.time(),
         uuid,
-        _or_none(lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100),
-        _or_none(lambda: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM)),
-        _or_none(lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000),
-        _or_none(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used / 2**20),
+        None if rates is None else rates.gpu / 100,
+        ask(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        None if milliwatts is None else milliwatts / 1000,
+        None if memory is None else memory.used / 2**20,
         None if reasons is None else bool(reasons & THROTTLE_REASONS),
     )
 
@@ -58,18 +57,14 @@ def sampling(uuids: Sequence[str]) -> Iterator[list[Reading]]:
     stop = threading.Event()
 
     def sample() -> None:
-        pynvml.nvmlInit()
-        try:
-            handles = {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
-            while not stop.wait(INTERVAL_SECONDS):
-                readings.extend(read(uuid, handle) for uuid, handle in handles.items())
-        finally:
-            pynvml.nvmlShutdown()
+        with nvml_handles(uuids) as handles:
+            while len(handles) == len(uuids) and not stop.wait(INTERVAL_SECONDS):
+                readings.extend(read(uuids[index], handle) for index, handle in handles.items())
 
     if not uuids:
         yield readings
         return
-    thread = threading.Thread(target=_or_none, args=(sample,), daemon=True)
+    thread = threading.Thread(target=sample, daemon=True)
     thread.start()
     try:
         yield readings

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
 import pynvml
 
+from scalemark.machine.gpus import ask
 from scalemark.machine.survey import Machine
 
 SAMPLE_SECONDS = 0.2
@@ -40,14 +41,6 @@ def nvml_handles(uuids: Sequence[str]) -> Iterator[dict[int, Any]]:
         yield {index: handle for index, handle in enumerate(handles) if handle is not None}
     finally:
         ask(pynvml.nvmlShutdown)
-
-
-def ask(query: Callable[..., Any], *arguments: Any) -> Any:
-    """NVML's answer, or None where the card, the driver or our permissions do not allow one."""
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError:
-        return None
 
 
 def _signs_of_use(handle: Any) -> Iterator[str]:

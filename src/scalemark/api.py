@@ -1,0 +1,42 @@
+"""The Python API. The package imports pandas and the rest only when one of these is called."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def run_suite(
+    suite: str | os.PathLike[str] = "default",
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    **settings: Any,
+) -> pd.DataFrame:
+    """Do what `scalemark run` does, and return the table. `settings` are suite keys.
+
+    A cell that fails is a row, not an exception. `attrs["folder"]` is where the run was written.
+    """
+    from scalemark.commands.request import Request
+    from scalemark.commands.sweep import sweep
+    from scalemark.report.build import write_reports
+
+    done = sweep(Request(os.fspath(suite), settings, Path(out) if out else None, resume=resume))
+    assert done.run is not None
+    table = write_reports(done.folder, done.run)
+    if done.interrupted:
+        raise KeyboardInterrupt
+    table.attrs["folder"] = str(done.folder)
+    return table
+
+
+def load_run(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """A stored run's table, with the columns of scaling.csv, rebuilt from its raw records."""
+    from scalemark.analysis.scaling import scaling_table
+    from scalemark.store.folder import read_run
+
+    return scaling_table(read_run(Path(folder)))

@@ -1,0 +1,86 @@
+"""Several nodes as one machine: agree that they match, and share each launch's outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scalemark.errors import UsageError
+from scalemark.launch.causes import LOG_TAIL_BYTES, Failure
+from scalemark.launch.link import Link
+from scalemark.launch.processes import Outcome
+from scalemark.machine.survey import Machine
+
+ELSEWHERE = Failure("", "another node failed")
+
+
+def own_share(link: Link, machine: Machine) -> Machine:
+    """Nodes that are really one host, such as two containers, split what both can see."""
+    if link.nodes.count == 1:
+        return machine
+    host = Path("/proc/sys/kernel/random/boot_id").read_text()
+
+    def share(things: tuple[Any, ...], names: list[Any]) -> tuple[Any, ...]:
+        seen = link.gather([host, names])
+        rivals = [node for node, view in enumerate(seen) if view == [host, names]]
+        if 0 < len(things) < len(rivals):
+            raise UsageError(
+                f"{len(rivals)} nodes are one host, with too few devices for one each."
+            )
+        return things[rivals.index(link.nodes.rank) :: len(rivals)][: len(things) // len(rivals)]
+
+    cores = share(machine.cores, list(machine.cores))
+    cards = machine.gpus.gpus if machine.device_type == "cuda" else ()
+    inventory = replace(machine.gpus, gpus=share(cards, [card.uuid for card in cards]))
+    return replace(machine, cores=cores, gpus=inventory, nodes=link.nodes.count)
+
+
+def agree(link: Link, facts: dict[str, Any]) -> None:
+    """Drivers may differ from node to node. Nothing else that is recorded may."""
+    first, *others = link.gather(facts)
+    for node, theirs in enumerate(others, 1):
+        differences = [
+            f"{name} is {first.get(name)} on node 0 and {theirs.get(name)} on node {node}"
+            for name in sorted(first.keys() | theirs.keys())
+            if first.get(name) != theirs.get(name) and name != "driver"
+        ]
+        if differences:
+            raise UsageError(f"the nodes differ: {'; '.join(differences)}.")
+
+
+def watcher(link: Link) -> Callable[[bool], Failure | bool]:
+    """Keep this node's servers up until every node is done, and stop as soon as one has failed."""
+
+    def watch(done: bool) -> Failure | bool:
+        if done:
+            link.post(True)
+        posts = link.posted()
+        if link.lost or not all(posts.values()):
+            return ELSEWHERE
+        return len(posts) == link.nodes.count
+
+    return watch
+
+
+def combine(link: Link, own: Outcome, logs: Path) -> Outcome:
+    """Every node's results, or else the first real failure, with the end of its log copied here."""
+    link.gather(own.failure is None)
+    report = None
+    if own.failure and own.failure is not ELSEWHERE:
+        log = own.failure.log.read_bytes() if own.failure.log else b""
+        tail = log[-LOG_TAIL_BYTES:].decode(errors="replace")
+        report = [own.failure.process, own.failure.cause, own.failure.traceback, tail]
+    shared = link.gather({"results": own.results, "failure": report})
+    failures = []
+    for node, part in enumerate(shared):
+        if part["failure"]:
+            process, cause, traceback, tail = part["failure"]
+            copy = logs / f"node-{node}.log"
+            logs.mkdir(parents=True, exist_ok=True)
+            copy.write_text(tail)
+            failures.append(Failure(f"node {node} {process}".strip(), cause, copy, traceback))
+    if failures:
+        return Outcome(failure=min(failures, key=lambda f: (f.is_echo, f.is_hang)))
+    return Outcome([result for part in shared for result in part["results"]])

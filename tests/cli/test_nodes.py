@@ -1,0 +1,74 @@
+"""Two nodes on loopback. `make system-check` puts a real network between them."""
+
+import socket
+
+import pytest
+
+from scalemark.errors import UsageError
+from scalemark.launch.nodes import Nodes, first_host, nodes_from
+from scalemark.machine.cpus import usable_cores
+from tests.watching import TINY, connected, free_port, rows, until
+
+pytestmark = pytest.mark.skipif(len(usable_cores()) < 2, reason="needs a core for each node")
+
+
+def node(rank, port):
+    return "--nnodes", 2, "--node-rank", rank, "--master-addr", "127.0.0.1", "--master-port", port
+
+
+def test_node_0_ends_with_both_nodes_results_even_in_a_shared_folder(scalemark, tmp_path):
+    port = free_port()
+    runners = ("--runner", "torch-ddp", "--runner", "mxnet-dist-sync", "--runner", "mxnet-device")
+    command = ("run", *TINY, *runners, "--devices", "2,", "--out", "run")
+    both = [scalemark.start(*command, *node(rank, port)) for rank in (0, 1)]
+    for process in both:
+        scalemark.finish(process)
+    ddp, served, one_process = rows(tmp_path / "run")
+    assert [(row["status"], row["nodes"]) for row in (ddp, served)] == [("ok", "2")] * 2
+    assert "cannot span machines" in one_process["reason"]
+    assert list((tmp_path / "run/node-1/logs").glob("*/rank-1.log"))
+
+
+def test_nodes_that_differ_are_both_refused_with_the_difference(scalemark):
+    port = free_port()
+    both = [scalemark.start("run", *TINY, "--steps", 7 + r, *node(r, port)) for r in (0, 1)]
+    for process in both:
+        assert "steps is 7 on node 0 and 8 on node 1" in scalemark.finish(process, 2).stderr
+
+
+def test_a_node_that_dies_fails_the_cell_on_node_0(scalemark, tmp_path):
+    port = free_port()
+    cell = ("--runner", "mxnet-dist-sync", "--devices", "2,", "--steps", "1000000", "--out", "run")
+    first, second = (scalemark.start("run", *TINY, *cell, *node(rank, port)) for rank in (0, 1))
+    until(lambda: connected(second, "worker-1"))
+    second.kill()
+    scalemark.finish(second, status=-9)
+    scalemark.finish(first, status=1)
+    assert "node 1 was lost" in rows(tmp_path / "run")[0]["reason"]
+
+
+def test_a_port_in_use_is_named(scalemark):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        done = scalemark("run", *TINY, *node(0, holder.getsockname()[1]), status=2)
+    assert "the port is in use" in done.stderr
+
+
+def test_a_node_that_never_comes_is_given_up_on(scalemark):
+    done = scalemark("run", *TINY, "--timeout", "1", *node(0, free_port()), status=1)
+    assert "node 1 did not reach" in done.stderr
+
+
+def test_srun_supplies_the_nodes_but_a_batch_shell_does_not():
+    job = {"SLURM_JOB_ID": "123456", "SLURM_NNODES": "3", "SLURM_PROCID": "2"}
+    step = {**job, "SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NODELIST": "gpu[07-08],big1"}
+    assert nodes_from(step) == Nodes(3, 2, "gpu07", 23_456)
+    assert nodes_from(job) == Nodes()
+    assert first_host("r[1-2]n[03,07],x") == "r1n03"
+
+
+@pytest.mark.parametrize(
+    "given", [{"nnodes": 2}, {"nnodes": 2, "node_rank": 2, "master_addr": "a"}, {"node_rank": 1}]
+)
+def test_incomplete_node_options_are_refused(given):
+    with pytest.raises(UsageError, match="--node-rank"):
+        nodes_from({}, **given)
