@@ -4,45 +4,49 @@ from dataclasses import replace
 import pytest
 
 from scalemark.analysis.comparison import compare
-from scalemark.analysis.significance import Policy
+from scalemark.analysis.significance import Policy, efficiency_bounds, noise_of, throughput_bounds
+from scalemark.analysis.statistics import rate
 from tests.analysis.runs import ENVIRONMENT, cell, failed, measured, run_of, skipped
 
 WOBBLE = (0.99, 1.0, 1.01, 0.995, 1.005)
 
 
-def steady(cell, rate):
-    return measured(cell, *(rate * factor for factor in WOBBLE))
+def steady(cell, speed):
+    return measured(cell, *(speed * factor for factor in WOBBLE))
 
 
 def sweep(*rates, **changes):
-    return run_of(*(steady(cell(2**n), rate) for n, rate in enumerate(rates)), **changes)
+    return run_of(*(steady(cell(2**n), speed) for n, speed in enumerate(rates)), **changes)
 
 
 def verdicts(comparison):
     return [[j.verdict for j in finding.judgements.values()] for finding in comparison.findings]
 
 
-def noisy(chance, count, spread, slowed=None):
-    """A night that drifts by half the spread between launches."""
+def night(chance, *speeds, spread=0.08):
+    """Five launches of each trial, on a night that drifts by half their spread."""
     drift = chance.gauss(0, spread / 2)
-    parts = []
-    for index in range(count):
-        rate = 75 if index == slowed else 100
-        rates = [rate * chance.lognormvariate(drift, spread) for _ in range(5)]
-        parts.append(measured(cell(1 + index % 2, batch=1 + index // 2), *rates))
-    return run_of(*parts)
+    return [
+        rate([(1, chance.lognormvariate(drift, spread) / speed) for _ in range(5)])
+        for speed in speeds
+    ]
+
+
+def falls(base, new):
+    """Whether each trial's throughput regressed, then each one's efficiency over the first."""
+    noise = noise_of(dict(enumerate(zip(base, new, strict=True))), Policy())
+    first, *rest = noise.shifts.values()
+    scaled = [efficiency_bounds(shift, first, len(rest), Policy()) for shift in rest]
+    return [b.change < b.low for b in (*throughput_bounds(noise, Policy()).values(), *scaled)]
 
 
 def test_false_alarms_are_rare_and_a_quarter_slower_is_caught():
-    count = 10
-    chance, alarms, caught = random.Random(1), 0, 0
-    for draw in range(200):
-        base, slowed = noisy(chance, count, 0.08), draw % count
-        alarms += not compare(base, noisy(chance, count, 0.08), Policy()).passed
-        found = compare(base, noisy(chance, count, 0.08, slowed), Policy())
-        caught += found.findings[slowed].verdict == "regressed"
-    assert alarms <= 10
-    assert caught >= 180
+    # The true rate is near 3.5%, and it takes this many draws to tell that from 5%.
+    chance, draws, same = random.Random(1), 2000, [1] * 8
+    alarms = sum(any(falls(night(chance, *same), night(chance, *same))) for _ in range(draws))
+    caught = sum(falls(night(chance, *same), night(chance, *same[1:], 0.75))[7] for _ in range(400))
+    assert alarms <= draws / 20
+    assert caught >= 360
 
 
 def test_a_regression_needs_size_as_well_as_significance():

@@ -24,12 +24,16 @@ def obstacles(base: Manifest, new: Manifest) -> list[str]:
     memory = old.get("memory_gb"), now.get("memory_gb")
     if memory[0] and memory[1] and math.isclose(memory[0], memory[1], rel_tol=MEMORY_WITHIN):
         now["memory_gb"] = old["memory_gb"]
-    timing = ({key: m.settings[key] for key in TIMING if key in m.settings} for m in (base, new))
+    timed = [{key: m.settings[key] for key in TIMING if key in m.settings} for m in (base, new)]
     was_set, is_set = (
         {name: value for name, value in _part(m, "variables").items() if name != PLACEMENT}
         for m in (base, new)
     )
-    return [*changes(old, now), *changes(*timing), *changes(was_set, is_set, absent="unset")]
+    return [
+        *changes(old, now),
+        *changes(timed[0], timed[1]),
+        *changes(was_set, is_set, absent="unset"),
+    ]
 
 
 def version_changes(base: Manifest, new: Manifest) -> list[str]:
