@@ -11,7 +11,8 @@ OPTIONS = $(call option,--devices,GPUS) $(call option,--data,DATA) $(ARGS)
 
 SPEED := tests/benchmarks/test_speed.py --tb=line --benchmark-columns=median,iqr,rounds
 
-.PHONY: help setup bench smoke test perf diagnose-score lint gpu-check
+.PHONY: nightly gate-study
+.PHONY: help setup bench smoke test perf diagnose-score system-check lint gpu-check
 # Two targets at once would spoil each other's timings.
 .NOTPARALLEL:
 
@@ -26,6 +27,15 @@ bench: $(READY) ## Measure scaling: [GPUS=8] [SUITE=default] [DATA=path] [ARGS='
 smoke: $(READY) ## A quick run that shows whether everything works
 	$(BIN)/scalemark run smoke $(OPTIONS)
 
+nightly: SUITE = nightly
+nightly: $(READY) ## Check, measure and gate: [SUITE=nightly-short] [GPUS=8] [STATE=dir] [ACCEPT=1]
+	$(BIN)/scalemark nightly $(call option,--state,STATE) $(call option,--out,OUT) \
+		$(call option,--threshold,THRESHOLD) $(call option,--drift,DRIFT) \
+		$(if $(filter 1,$(ACCEPT)),--accept) -- $(call quoted,SUITE) $(OPTIONS)
+
+gate-study: $(READY) ## Count the gate's false alarms and catches: [RUNS='dir dir ...']
+	$(BIN)/python scripts/gate_study.py $(RUNS) $(ARGS)
+
 test: $(READY) ## Run the tests, on both frameworks: [ARGS='-k name']
 	$(BIN)/scalemark setup-mxnet --device-type cpu
 	$(BIN)/python -m pytest $(ARGS)
@@ -35,6 +45,9 @@ perf: $(READY) ## Measure the runners against plain baselines: [CIFAR10=path] [I
 
 diagnose-score: $(READY) ## Plant real faults, and count how often diagnose names them
 	$(BIN)/python tests/faults/score.py
+
+system-check: $(READY) ## Slow checks: network namespaces, random kills, both install routes
+	$(BIN)/python -m pytest tests/system/test_*.py $(ARGS)
 
 lint: $(READY) ## Check style, types and the import rules
 	$(BIN)/ruff check .

@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 
 from scalemark import __version__
-from scalemark.cli import run, supplies
+from scalemark.cli import (
+    compare,
+    converge,
+    diagnose,
+    doctor,
+    importing,
+    nightly,
+    run,
+    supplies,
+    verify,
+)
 from scalemark.cli.output import INTERRUPTED
 from scalemark.commands.progress import say
 from scalemark.errors import ScalemarkError
@@ -18,10 +28,17 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     run.run,
     run.report,
+    compare.compare,
+    nightly.nightly,
+    verify.verify,
+    converge.converge,
+    diagnose.diagnose,
+    doctor.doctor,
     supplies.download,
     supplies.setup_mxnet,
 ):
     app.command()(command)
+app.command("import")(importing.import_files)
 
 
 def _print_version(asked: bool) -> None:
