@@ -64,7 +64,9 @@ class Cell:
         usual |= dict.fromkeys(("servers", "devices_per_worker"), 1)
         values = {name: getattr(self, name) for name in usual if name != "data"}
         return [
-            f"{name}={value}" for name, value in values.items() if value not in (None, usual[name])
+            f"{name}={value}"
+            for name, value in values.items()
+            if value not in (None, "", usual[name])
         ]
 
     @property
