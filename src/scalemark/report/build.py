@@ -59,7 +59,10 @@ def _save(folder: Path, name: str, text: str) -> None:
     try:
         if path.parent != folder:
             path.parent.mkdir(exist_ok=True)
-        write_atomically(path, text.encode())
+            # Waiting for the disk after each of hundreds of plots takes longer than drawing them.
+            path.write_bytes(text.encode())
+        else:
+            write_atomically(path, text.encode())
     except OSError as error:
         raise UsageError(
             f"cannot write {path}: {error.strerror}. "
