@@ -169,3 +169,9 @@ def test_async_counts_every_push_as_an_update_and_saves_no_checkpoint(scalemark,
     scalemark(*CPU, *sizes, "--runner", "mxnet-dist-async", "--arm", "naive", "--data", cifar)
     assert [row["updates"] for row in rows_in(tmp_path / "out")] == ["12", "24"]
     assert not list(tmp_path.glob("out/convergence/*/*.checkpoint"))
+
+
+def test_the_generated_data_is_declared_and_can_be_learnt(scalemark, tmp_path):
+    sizes = "--devices", 1, "--epochs", 2, "--seeds", 1, "--lr", 0.05
+    assert "with generated data" in scalemark(*CPU, *sizes, "--runner", "mxnet-device").stdout
+    assert float(rows_in(tmp_path / "out")[-1]["val_accuracy"]) > 0.4
