@@ -29,6 +29,8 @@ class Recipe:
     weight_decay: float = 1e-4
     # The initial scale of each residual block's last batch-norm.
     last_scale: float = 0.1
+    # "he", as in the papers, or "uniform", as PyTorch's layers have by default.
+    initialisation: str = "he"
     seed: int = 0
 
 

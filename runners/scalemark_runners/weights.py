@@ -17,11 +17,13 @@ LAST_NORMS = (".body.4.", ".bn3.")
 def initial_values(
     parameters: Iterable[tuple[str, tuple[int, ...]]], recipe: Recipe
 ) -> Iterator[np.ndarray]:
-    """A float32 array for each (name, shape): He's normal initialisation for convolutions."""
+    """A float32 array for each (name, shape)."""
     generator = np.random.Generator(np.random.SFC64(recipe.seed))
     for name, shape in parameters:
-        if len(shape) > 1:
-            fan_in = math.prod(shape[1:])
+        fan_in = math.prod(shape[1:])
+        if len(shape) > 1 and recipe.initialisation == "uniform":
+            yield (generator.random(shape, dtype=np.float32) * 2 - 1) / np.float32(fan_in**0.5)
+        elif len(shape) > 1:
             deviation = math.sqrt(2 / fan_in) if len(shape) == 4 else 0.01
             yield generator.standard_normal(shape, dtype=np.float32) * np.float32(deviation)
         elif name.endswith(("bias", "beta")):

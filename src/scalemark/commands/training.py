@@ -58,6 +58,7 @@ def _job(bench: Bench, training: Training, arm: Arm, seed: int, folder: Path, do
         momentum=training.momentum,
         weight_decay=training.weight_decay,
         last_scale=training.last_scale,
+        initialisation=training.initialisation,
         seed=seed,
     )
     extra = {

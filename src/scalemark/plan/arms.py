@@ -30,6 +30,8 @@ class Training:
     momentum: float = 0.9
     weight_decay: float = 1e-4
     last_scale: float = 1.0
+    # Under batch-norm, its smaller weights learn much faster in a short training.
+    initialisation: str = "uniform"
 
     def peak_lr(self, arm: str, devices: int) -> float:
         return self.lr * devices if arm == "scaled" else self.lr

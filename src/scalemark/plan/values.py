@@ -112,6 +112,7 @@ CONVERGE_KEYS: dict[str, Check] = {
     "drops": several(number(MAX_EPOCHS)),
     "momentum": number(0.9999),
     "weight_decay": number(1, zero=True),
+    "initialisation": choice("initialisation", "uniform", "he"),
     "last_scale": number(1, zero=True),
 }
 
