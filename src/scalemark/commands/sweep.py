@@ -18,7 +18,7 @@ from scalemark.launch.causes import Failure
 from scalemark.launch.link import NodeLost
 from scalemark.launch.placement import place
 from scalemark.machine import telemetry
-from scalemark.machine.tenants import busy_devices
+from scalemark.machine.tenants import rivals
 from scalemark.plan import planner
 from scalemark.plan.cells import Cell, Row
 from scalemark.plan.suite import Settings
@@ -137,7 +137,7 @@ def measure(bench: Bench, settings: Settings, trial: Cell, repeat: int, folder: 
     timing = Timing(settings.steps, settings.min_seconds, settings.warmup, settings.max_warmup)
     job = replace(bench.job(trial, "measure"), timing=timing)
     logs = folder / "logs" / f"{trial.slug}_r{repeat}"
-    warnings = busy_devices(bench.machine)
+    warnings = rivals(bench.machine, trial.devices // trial.nodes)
     for warning in warnings:
         progress.say(f"Warning: {warning}")
     # This node's GPUs alone would give a wrong total for a cell that spans several.

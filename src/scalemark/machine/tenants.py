@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -17,6 +19,8 @@ SAMPLE_SECONDS = 0.2
 BUSY_CORE_PERCENT = 50
 BUSY_GPU_PERCENT = 10
 PROCESSES_NAMED = 3
+# NVML averages utilisation over up to a second, so our own last launch can still show in it.
+LINGER_SECONDS = 1.0
 
 
 def busy_devices(machine: Machine) -> list[str]:
@@ -26,6 +30,16 @@ def busy_devices(machine: Machine) -> list[str]:
     with nvml_handles([gpu.uuid for gpu in machine.gpus.gpus]) as handles:
         signs = {index: list(_signs_of_use(handle)) for index, handle in handles.items()}
     return [f"GPU {index} is in use: {'; '.join(seen)}." for index, seen in signs.items() if seen]
+
+
+def rivals(machine: Machine, count: int) -> list[str]:
+    """Warnings about the first `count` devices, between one launch and the next."""
+    gpus = replace(machine.gpus, gpus=machine.gpus.gpus[:count])
+    used = replace(machine, cores=machine.cores[:count], gpus=gpus)
+    if not busy_devices(used):
+        return []
+    time.sleep(LINGER_SECONDS)
+    return busy_devices(used)
 
 
 @contextmanager
