@@ -50,7 +50,7 @@ def execute(arguments: Sequence[str]) -> int:
 
 def steps_for(run_arguments: Sequence[str], folder: Path) -> list[list[str]]:
     """`verify` covers what `run` will time, which a dry run tells."""
-    run = ["run", *run_arguments, "--strict", "--out", str(folder)]
+    run = ["run", *run_arguments, "--out", str(folder)]
     command = [sys.executable, "-m", "scalemark", *run, "--dry-run", "--json"]
     dry = subprocess.run(command, capture_output=True, text=True)
     if dry.returncode:
@@ -67,7 +67,7 @@ def steps_for(run_arguments: Sequence[str], folder: Path) -> list[list[str]]:
     verify = ["verify", *shared, "--devices", ",".join(map(str, sorted(counts)))]
     verify += [f"--workload={name}" for name in sorted(workloads or {"resnet8-cifar10"})]
     verify += [f"--runner={name}" for name in sorted({cell["runner"] for cell in cells})]
-    return [["doctor", *shared, "--timeout", str(DOCTOR_SECONDS)], verify, run]
+    return [["doctor", *shared, "--timeout", str(DOCTOR_SECONDS)], verify, [*run, "--strict"]]
 
 
 def spend_night(
