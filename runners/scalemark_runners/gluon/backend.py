@@ -15,6 +15,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.contrib import amp
 
+from scalemark_runners import threads
 from scalemark_runners.data.feeds import Feed, open_feed
 from scalemark_runners.gluon.feed import Mover
 from scalemark_runners.gluon.store import Servers
@@ -22,10 +23,21 @@ from scalemark_runners.gluon.trainer import Trainer
 from scalemark_runners.protocol import Job
 
 
+def _pin_contexts(job: Job) -> None:
+    """Give each CPU context its core. The engine starts a context's thread on its first use."""
+    if job.device_type != "cpu" or len(job.cores) < 2:
+        return
+    for index in job.device_ids:
+        before = threads.thread_ids()
+        mx.nd.zeros(1, mx.cpu(index)).wait_to_read()
+        threads.pin(threads.thread_ids() - before, [job.cores[index % len(job.cores)]])
+
+
 class Backend:
     def __init__(self, job: Job) -> None:
         if job.precision == "fp16":
             amp.init()  # It patches the operators, so it comes before any network.
+        _pin_contexts(job)
         mx.random.seed(job.recipe.seed)
         self._servers = Servers(job.strategy) if job.strategy.startswith("dist") else None
         self.job = replace(job, rank=self._servers.store.rank) if self._servers else job
@@ -34,7 +46,10 @@ class Backend:
         return Trainer(job, first_update, None if job.strategy == "single" else self._servers)
 
     def feed(self, job: Job, split: str = "train") -> Feed:
-        return open_feed(job, split, Mover(job))
+        feed = open_feed(job, split, Mover(job))
+        # Forking loader processes has restarted the engine.
+        _pin_contexts(self.job)
+        return feed
 
     def reseed(self, seed: int) -> None:
         mx.random.seed(seed)

@@ -8,11 +8,14 @@ import mxnet as mx
 
 # Trainer numbers its keys from zero, one for each parameter.
 FIRST_SPARE_KEY = 100_000
+# Freeing a store shuts the servers down, which the manager would take for their death.
+_never_freed: list[mx.kv.KVStore] = []
 
 
 class Servers:
     def __init__(self, kind: str) -> None:
         self.store = mx.kv.create(kind)
+        _never_freed.append(self.store)
         self._keys = itertools.count(FIRST_SPARE_KEY)
 
     def barrier(self) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ class Backend:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._gpus = sorted(set(job.device_ids)) if job.device_type == "cuda" else []
+        if job.device_type == "cpu" and not job.stock:
+            # gloo's threads share the one core. Allowed to preempt each other on waking, one spins
+            # for a whole time slice on a lock that the other holds.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         torch.set_num_threads(1)
         torch.manual_seed(job.recipe.seed)
         torch.backends.cudnn.benchmark = not job.stock

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import itertools
 import math
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from scalemark_runners import loop, pulse
+from scalemark_runners import loop, pulse, threads
 from scalemark_runners.data.sharding import training_picks
 from scalemark_runners.interface import Backend, Batch, Clock, Trainer, open_backend
 from scalemark_runners.protocol import Job
@@ -115,14 +114,11 @@ class Lab:
             device = rank * len(self.job.device_ids) + index
             self.found[f"{name}:{device}"].append(window.seconds / self._count)
 
-    @contextmanager
-    def _on_one_core(self, index: int) -> Iterator[None]:
+    def _on_one_core(self, index: int) -> AbstractContextManager[None]:
         """One CPU device is one core, even inside a process that has several."""
         cores = self.job.cores
-        if self.job.device_type == "cpu":
-            _pin_threads([cores[index % len(cores)]])
-        yield
-        _pin_threads(cores)
+        on_cpu = self.job.device_type == "cpu"
+        return threads.all_on(cores[index % len(cores)]) if on_cpu else nullcontext()
 
     def _uncoupled(self) -> None:
         self.found["copies"].append(
@@ -200,12 +196,6 @@ class Lab:
         subject.trainer.on_phase = silent
         for phase, taken in seconds.items():
             self.found[phase].append(taken)
-
-
-def _pin_threads(cores: Sequence[int]) -> None:
-    for thread in os.listdir("/proc/self/task"):
-        with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), cores)
 
 
 def run(job: Job) -> dict[str, Any]:
