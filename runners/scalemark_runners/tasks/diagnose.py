@@ -79,7 +79,7 @@ class Lab:
             self._baseline = {index: self._one_device(whole, index) for index in mine}
         warmup = loop.warm_up(backend, self.synced.trainer, self.synced.steps, job.timing)
         timing = replace(job.timing, steps=2, min_seconds=WINDOW_SECONDS)
-        self._count = job.extra["steps"] or loop.window_steps(backend, warmup, timing)
+        self.count = job.extra["steps"] or loop.window_steps(backend, warmup, timing)
 
     def _one_device(self, job: Job, index: int) -> Subject:
         if job.devices == 1:
@@ -104,7 +104,7 @@ class Lab:
     ) -> loop.Window:
         """`lead` steps go untimed, to warm the caches and to empty a loader's queue."""
         loop.time_window(self.backend, trainer, steps, lead, alone=alone)
-        return loop.time_window(self.backend, trainer, steps, self._count, alone=alone)
+        return loop.time_window(self.backend, trainer, steps, self.count, alone=alone)
 
     def _solo(self, name: str, rank: int, index: int) -> None:
         if rank == self.job.rank:
@@ -112,7 +112,7 @@ class Lab:
             with self._on_one_core(index):
                 window = self._time(subject.trainer, subject.steps, alone=True)
             device = rank * len(self.job.device_ids) + index
-            self.found[f"{name}:{device}"].append(window.seconds / self._count)
+            self.found[f"{name}:{device}"].append(window.seconds / self.count)
 
     def _on_one_core(self, index: int) -> AbstractContextManager[None]:
         """One CPU device is one core, even inside a process that has several."""
@@ -127,7 +127,7 @@ class Lab:
 
     def _coupled(self) -> None:
         window = self._time(self.synced.trainer, self.synced.steps)
-        self.found["synced"].append(window.seconds / self._count)
+        self.found["synced"].append(window.seconds / self.count)
 
     @contextmanager
     def _loader(self) -> Iterator[tuple[loop.Steps, int, int]]:
@@ -142,7 +142,7 @@ class Lab:
             yield (
                 loop.steps_of(batches, self.job),
                 burst + 1,
-                math.ceil(self._count / burst) * burst,
+                math.ceil(self.count / burst) * burst,
             )
 
     def _loaded(self) -> None:
@@ -222,4 +222,4 @@ def run(job: Job) -> dict[str, Any]:
             loop.time_window(backend, lab.synced.trainer, lab.synced.steps, 3)
     backend.drain()
     backend.barrier()
-    return {"rank": backend.job.rank, "seconds": lab.found}
+    return {"rank": backend.job.rank, "steps": lab.count, "seconds": lab.found}

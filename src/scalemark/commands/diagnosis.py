@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ from scalemark.store import folder as store
 from scalemark_runners.protocol import FORMAT_VERSION, Timing, write_json
 
 CONFIRM_REPEATS = 3
+# An inconclusive diagnosis gets more launches, while it can expect to end within this.
+PATIENCE_SECONDS = 150
 
 
 def series_of(request: Request, resolved: Resolved, machine: Machine) -> list[Cell]:
@@ -99,11 +103,28 @@ def _experiment(
     }
     timing = Timing(warmup=settings.warmup, max_warmup=settings.max_warmup)
     progress.say(f"Running the experiments on {cell.label}")
-    job = replace(job, timing=timing, extra=extra)
-    outcome = bench.launch(cell.trial, job, folder / "logs" / "diagnose", settings.timeout)
-    if failure := outcome.failure:
-        raise ScalemarkError(f"{failure.reason} (log: {failure.log})\n{failure.traceback}".rstrip())
-    return [rank["seconds"] for rank in sorted(outcome.results, key=lambda rank: rank["rank"])]
+    pooled: list[dict[str, Any]] = []
+    start = time.monotonic()
+    for launches in itertools.count(1):
+        job = replace(job, timing=timing, extra=extra)
+        outcome = bench.launch(cell.trial, job, folder / "logs" / "diagnose", settings.timeout)
+        if failure := outcome.failure:
+            raise ScalemarkError(
+                f"{failure.reason} (log: {failure.log})\n{failure.traceback}".rstrip()
+            )
+        pooled = pooled or [{} for _ in outcome.results]
+        for result in outcome.results:
+            for name, rounds in result["seconds"].items():
+                pooled[result["rank"]].setdefault(name, []).extend(rounds)
+        expected = (time.monotonic() - start) * (launches + 1) / launches
+        unclear = analyse(pooled, cell.devices).verdict == "inconclusive"
+        if not bench.link.gather(unclear and expected < PATIENCE_SECONDS and not extra["rounds"])[
+            0
+        ]:
+            break
+        progress.say("The noise hides the answer so far. Measuring more.")
+        extra["steps"] = outcome.results[0]["steps"]
+    return pooled
 
 
 def _confirm(

@@ -1,0 +1,82 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import trim_mean
+
+from scalemark.analysis.advice import advise
+from scalemark.analysis.verdict import cost_of, diagnose
+from scalemark.plan.cells import Cell
+
+# One round of `make diagnose-score`, on two CPU cores.
+RECORDED = Path(__file__).with_name("recorded_diagnoses.json")
+
+
+def recorded(name):
+    case = json.loads(RECORDED.read_text())[name]
+    return diagnose(case["measurements"], 2), Cell(**case["cell"])
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict", "advice"),
+    [
+        ("slow-data", "input", "--loader-workers"),
+        ("tiny-batch", "small-batch", "1 per device is too few"),
+        ("wide-model", "communication", "--accumulate"),
+        ("slow-forward", "straggler", "Rank 1 takes"),
+        ("slow-backward", "straggler", "mostly in backward"),
+        ("busy-core", "straggler", "another process"),
+        ("two-faults", "input", "Then straggler"),
+        ("control-own", "inconclusive", "--repeats"),
+        ("control-resnet", "healthy", "No cause"),
+    ],
+)
+def test_recorded_faults_get_their_verdict_and_advice(name, verdict, advice):
+    found, cell = recorded(name)
+    assert found.verdict == verdict
+    assert advice in advise(found, cell, loader_workers=0).text
+
+
+@pytest.mark.parametrize("name", ["slow-data", "slow-forward", "slow-backward"])
+def test_a_recorded_delay_of_64_ms_is_recovered(name):
+    found, _ = recorded(name)
+    assert found.losses_ms[found.verdict] == pytest.approx(64, rel=0.2)
+
+
+def one_process(rounds=12, noise=0.0, **ms):
+    generator = np.random.default_rng(0)
+    seconds = {
+        name: value / 1000 * generator.lognormal(0, noise, rounds) for name, value in ms.items()
+    }
+    seconds["copies"] = seconds["copies"][:, None]
+    seconds["small:0"] = seconds["small:1"] = seconds.pop("small")
+    return diagnose([seconds], 2)
+
+
+def test_a_host_that_cannot_keep_up_is_dispatch():
+    found = one_process(small=10, copies=24, synced=31, dispatch=30)
+    assert found.verdict == "dispatch"
+    assert found.losses_ms["dispatch"] == pytest.approx(20)
+    assert found.losses_ms["communication"] == pytest.approx(1)
+
+
+def test_copies_that_slow_each_other_are_contention():
+    found = one_process(small=10, copies=15, synced=15, dispatch=2)
+    assert (found.verdict, found.losses_ms["contention"]) == ("contention", pytest.approx(5))
+
+
+def test_a_loss_inside_the_noise_is_not_a_finding():
+    found = one_process(noise=0.5, small=10, copies=10, synced=12)
+    assert (found.verdict, found.findings) == ("inconclusive", [])
+
+
+def test_one_round_decides_nothing():
+    assert one_process(rounds=1, small=10, copies=10, synced=40).verdict == "inconclusive"
+
+
+def test_the_interval_covers_the_truth_about_19_times_in_20():
+    samples = np.random.default_rng(1).standard_t(3, (1000, 15))
+    costs = [cost_of(sample) for sample in samples]
+    assert costs[0].ms == pytest.approx(trim_mean(samples[0], 0.2))
+    assert 0.92 < np.mean([cost.low <= 0 <= cost.high for cost in costs]) < 0.98
