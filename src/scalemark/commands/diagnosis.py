@@ -118,9 +118,9 @@ def _experiment(
                 pooled[result["rank"]].setdefault(name, []).extend(rounds)
         expected = (time.monotonic() - start) * (launches + 1) / launches
         unclear = analyse(pooled, cell.devices).verdict == "inconclusive"
-        if not bench.link.gather(unclear and expected < PATIENCE_SECONDS and not extra["rounds"])[
-            0
-        ]:
+        again = unclear and expected < PATIENCE_SECONDS and not extra["rounds"]
+        # Node 0 decides, since the nodes' clocks may not agree.
+        if not bench.link.gather(again)[0]:
             break
         progress.say("The noise hides the answer so far. Measuring more.")
         extra["steps"] = outcome.results[0]["steps"]

@@ -120,8 +120,8 @@ def _charts(
 def _step_times(launches: Sequence[Launch]) -> list[Point]:
     seconds: dict[int, list[float]] = defaultdict(list)
     for launch in launches:
-        for rank in launch.ranks:
-            seconds[rank.rank] += rank.step_seconds
+        for result in launch.ranks:
+            seconds[result.rank] += result.step_seconds
     points = []
     for rank, steps in sorted(seconds.items()):
         if steps:
