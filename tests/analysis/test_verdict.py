@@ -9,7 +9,7 @@ from scalemark.analysis.advice import advise
 from scalemark.analysis.verdict import cost_of, diagnose
 from scalemark.plan.cells import Cell
 
-# One round of `make diagnose-score`, on two CPU cores.
+# Real diagnoses of planted faults, on two CPU cores.
 RECORDED = Path(__file__).with_name("recorded_diagnoses.json")
 
 
@@ -64,6 +64,15 @@ def test_a_host_that_cannot_keep_up_is_dispatch():
 def test_copies_that_slow_each_other_are_contention():
     found = one_process(small=10, copies=15, synced=15, dispatch=2)
     assert (found.verdict, found.losses_ms["contention"]) == ("contention", pytest.approx(5))
+
+
+def test_an_exchange_beside_a_tiny_batch_is_cured_by_a_larger_batch_and_not_by_accumulating():
+    seconds = {"baseline:0": 0.06, "small:0": 0.04, "copies": [0.04], "synced": 0.055}
+    found = diagnose([{name: [value] * 10 for name, value in seconds.items()}] * 2, 2)
+    advice = advise(found, recorded("tiny-batch")[1], loader_workers=0)
+    assert found.findings == ["communication", "small-batch"]
+    assert advice.flags == {"global_batch": 4}
+    assert "1 per device is too few" in advice.text
 
 
 def test_a_loss_inside_the_noise_is_not_a_finding():

@@ -30,7 +30,7 @@ def test_every_experiment_runs_and_the_trace_is_saved(scalemark, tmp_path, runne
     assert json.loads((tmp_path / "d/trace-rank0.json").read_text())["traceEvents"]
 
 
-def test_a_sleeping_data_set_is_blamed(scalemark, tmp_path):
+def test_a_slow_data_set_is_blamed(scalemark, tmp_path):
     """The delay dwarfs the step, so that no noise can change the verdict."""
     (tmp_path / "beside.py").write_text(FAULTS.read_text())
     (tmp_path / "mine.py").write_text(

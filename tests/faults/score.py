@@ -13,12 +13,11 @@ from scalemark.store.folder import new_folder
 ROUNDS, PASS_MARK = 3, 0.9
 DELAY_MS, DELAY_WITHIN = 64, 0.2
 FILE = Path(__file__).with_name("workloads.py")
-TINY = ["--workload", "resnet56-cifar10", "--global-batch", "2"]
 
 # name: (options, the causes that must be found, with the verdict first; none for a control)
 CASES = {
     "slow-data": (["--workload", f"{FILE}:slow_data"], ["input"]),
-    "tiny-batch": (TINY, ["small-batch"]),
+    "tiny-batch": (["--workload", f"{FILE}:recurrent", "--global-batch", "4"], ["small-batch"]),
     "wide-model": (["--workload", f"{FILE}:wide", "--per-device-batch", "4"], ["communication"]),
     "slow-forward": (["--workload", f"{FILE}:slow_forward"], ["straggler"]),
     "slow-backward": (["--workload", f"{FILE}:slow_backward"], ["straggler"]),

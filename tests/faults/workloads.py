@@ -18,8 +18,10 @@ class Images(Dataset):
         return len(self.images)
 
     def __getitem__(self, index):
-        if self.seconds_each:
-            time.sleep(self.seconds_each)
+        # A sleep this short overshoots, which would plant more than the known delay.
+        ready = time.perf_counter() + self.seconds_each
+        while time.perf_counter() < ready:
+            pass
         return self.images[index], index % 10
 
 
@@ -43,6 +45,24 @@ def sound():
 def slow_data():
     """DELAY_MS for a batch of 32."""
     return convolutions(), Images(seconds_each=DELAY_MS / 32 / 1000)
+
+
+class Recurrent(nn.Module):
+    """Many small operations on few weights: a step costs much the same at any small batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(16, 32), nn.Linear(32, 10)
+
+    def forward(self, sequences):
+        state = None
+        for item in sequences.unbind(1):
+            state = self.cell(item, state)
+        return self.head(state)
+
+
+def recurrent():
+    return Recurrent(), Images((200, 16))
 
 
 def wide():

@@ -13,6 +13,7 @@ from scalemark.plan.cells import Cell
 
 MOST_ACCUMULATION = 16
 MOST_LOADER_WORKERS = 32
+EXPOSED = "gradient exchange that compute does not hide"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def advise(found: Diagnosis, cell: Cell, loader_workers: int) -> Advice:
         "input": lambda found, cell: _input(found, loader_workers),
     }
     first = advisers[found.verdict](found, cell)
-    others = [f" Then {cause}, at {found.losses_ms[cause]:.1f} ms." for cause in found.findings[1:]]
+    covered = "small-batch" if found.verdict == "communication" else None
+    rest = [cause for cause in found.findings[1:] if cause != covered]
+    others = [f" Then {cause}, at {found.losses_ms[cause]:.1f} ms." for cause in rest]
     return Advice(first.text + "".join(others), first.flags)
 
 
@@ -94,6 +97,10 @@ def _dispatch(found: Diagnosis, cell: Cell) -> Advice:
 
 def _communication(found: Diagnosis, cell: Cell) -> Advice:
     loss = found.losses_ms["communication"]
+    if found.losses_ms["small-batch"]:
+        # Accumulating would leave the batch too small. A larger one cures both.
+        larger = _small_batch(found, cell)
+        return Advice(f"{loss:.1f} ms of each step is {EXPOSED}, and {larger.text}", larger.flags)
     needed = loss / (SERIOUS * found.ideal_ms)
     times = min(MOST_ACCUMULATION, 2 ** max(1, math.ceil(math.log2(needed))))
     flags = {"accumulate": cell.accumulate * times}
@@ -101,9 +108,8 @@ def _communication(found: Diagnosis, cell: Cell) -> Advice:
         flags["global_batch"] = cell.global_batch * times
     options = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in flags.items())
     return Advice(
-        f"{loss:.1f} ms of each step is gradient exchange that compute does not hide. Exchange "
-        f"less often, with {options} or a larger batch, and {times} times the learning rate; or "
-        "use a faster link.",
+        f"{loss:.1f} ms of each step is {EXPOSED}. Exchange less often, with {options} or a "
+        f"larger batch, and {times} times the learning rate; or use a faster link.",
         flags,
     )
 
