@@ -75,6 +75,33 @@ def test_an_exchange_beside_a_tiny_batch_is_cured_by_a_larger_batch_and_not_by_a
     assert "1 per device is too few" in advice.text
 
 
+def launches(*rank_ms):
+    """Ten rounds a launch, in which each of two ranks takes its own time."""
+    seconds = np.repeat(rank_ms, 10, axis=0).T / 1000
+    ranks = [
+        {f"small:{rank}": own, "copies": own[:, None], "synced": seconds.max(axis=0)}
+        for rank, own in enumerate(seconds)
+    ]
+    return diagnose(ranks, 2, [10] * len(rank_ms))
+
+
+def test_a_mild_straggler_is_the_verdict_once_three_launches_have_shown_it():
+    assert launches((100, 118)).wants_another_launch
+    found = launches(*[(100, 118)] * 3)
+    assert (found.verdict, found.wants_another_launch) == ("straggler", False)
+
+
+def test_a_gross_straggler_needs_one_launch():
+    found = launches((100, 200))
+    assert (found.verdict, found.wants_another_launch) == ("straggler", False)
+
+
+def test_a_rank_that_is_slow_in_some_launches_only_is_no_finding():
+    found = launches((100, 120), (100, 120), (100, 104))
+    assert (found.findings, found.passing) == ([], ["straggler"])
+    assert "came and went" in advise(found, recorded("control-own")[1], loader_workers=0).text
+
+
 def test_a_loss_inside_the_noise_is_not_a_finding():
     found = one_process(noise=0.5, small=10, copies=10, synced=12)
     assert (found.verdict, found.findings) == ("inconclusive", [])

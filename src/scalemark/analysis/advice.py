@@ -24,12 +24,21 @@ class Advice:
 
 
 def advise(found: Diagnosis, cell: Cell, loader_workers: int) -> Advice:
+    passing = "".join(
+        f" The {found.costs[cause].ms:.1f} ms under {cause} came and went, as other work on the "
+        "machine would."
+        for cause in found.passing
+    )
     if found.verdict == "healthy":
-        return Advice(f"No cause costs more than a tenth of the {found.step_ms:.1f} ms step.")
+        steadily = "steadily " * bool(passing)
+        return Advice(
+            f"No cause {steadily}costs more than a tenth of the {found.step_ms:.1f} ms step."
+            + passing
+        )
     if found.verdict == "inconclusive":
         return Advice(
             f"The noise in {found.rounds} round(s) is as large as any loss. Stop other work on "
-            f"this machine, or try --repeats {max(20, 3 * found.rounds)}."
+            f"this machine, or try --repeats {max(20, 3 * found.rounds)}.{passing}"
         )
     advisers: dict[str, Callable[[Diagnosis, Cell], Advice]] = {
         "small-batch": _small_batch,

@@ -15,6 +15,9 @@ PHASES = ("forward", "backward", "update")
 # and what every interval must stay under for the step to be healthy.
 SERIOUS, SURELY_ABOVE, SURELY_BELOW = 0.10, 0.05, 0.20
 TRIMMED = 0.2
+# A neighbour on a shared machine can cause these for a whole launch. Unless one costs this share of
+# the step, it is the verdict only once it has been seen in that many launches.
+FICKLE, BEYOND_DOUBT, LAUNCHES_TO_CONFIRM = ("contention", "straggler"), 1 / 3, 3
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Diagnosis:
     verdict: str
     # Every cause that would be the verdict on its own, the costliest first.
     findings: list[str]
+    # Causes that cost a serious share overall, but not steadily.
+    passing: list[str]
     ideal_ms: float
     step_ms: float
     costs: dict[str, Cost]
@@ -41,11 +46,18 @@ class Diagnosis:
     losses_ms: dict[str, float]
     unexplained_ms: float
     rounds: int
+    rounds_by_launch: list[int]
     # By rank, exchanging nothing.
     rank_ms: list[float]
     phases_ms: list[dict[str, float]]
     # The loader alone, the exchange alone, and the host's time to issue a step.
     cross_checks_ms: dict[str, float]
+
+    @property
+    def wants_another_launch(self) -> bool:
+        if self.verdict in FICKLE and self.losses_ms[self.verdict] < BEYOND_DOUBT * self.step_ms:
+            return len(self.rounds_by_launch) < LAUNCHES_TO_CONFIRM
+        return self.verdict == "inconclusive"
 
 
 def cost_of(rounds: np.ndarray) -> Cost:
@@ -60,7 +72,9 @@ def cost_of(rounds: np.ndarray) -> Cost:
     return Cost(centre, centre - margin, centre + margin)
 
 
-def diagnose(ranks: Sequence[Mapping[str, Any]], devices: int) -> Diagnosis:
+def diagnose(
+    ranks: Sequence[Mapping[str, Any]], devices: int, rounds_by_launch: Sequence[int] = ()
+) -> Diagnosis:
     """`ranks` holds, in rank order, each experiment's seconds a step in each round."""
     found = [{name: 1000 * np.array(values) for name, values in rank.items()} for rank in ranks]
 
@@ -106,24 +120,41 @@ def diagnose(ranks: Sequence[Mapping[str, Any]], devices: int) -> Diagnosis:
     costs = dict(zip(CAUSES, map(cost_of, by_round), strict=True))
     losses = {cause: cost.ms if cost.is_real else 0.0 for cause, cost in costs.items()}
     ideal_ms, step_ms = cost_of(ideal).ms, cost_of(step).ms
-    verdict, findings = verdict_of(costs, step_ms)
+    launches = list(rounds_by_launch) or [len(small)]
+
+    def always(rounds: np.ndarray, share: float) -> bool:
+        parts = np.split(rounds, np.cumsum(launches)[:-1])
+        return all(cost_of(part).ms > share * step_ms for part in parts)
+
+    # The same rank always behind is a straggler. Ranks that take turns must cost more to be one.
+    behind = copies[np.argmax(rank_ms)].mean(axis=1) - typical
+    lasting = {
+        "contention": always(contention - from_contention, SERIOUS),
+        "straggler": always(behind, SERIOUS) or always(slowest - typical, SURELY_BELOW),
+    }
+    passing = [c for c in FICKLE if costs[c].ms > SERIOUS * step_ms and not lasting[c]]
+    verdict, findings = verdict_of(costs, step_ms, passing)
     return Diagnosis(
         verdict=verdict,
         findings=findings,
+        passing=passing,
         ideal_ms=ideal_ms,
         step_ms=step_ms,
         costs=costs,
         losses_ms=losses,
         unexplained_ms=step_ms - ideal_ms - sum(losses.values()),
         rounds=len(small),
+        rounds_by_launch=launches,
         rank_ms=rank_ms,
         phases_ms=[{p: float(np.median(rank[p])) for p in PHASES if p in rank} for rank in found],
         cross_checks_ms=checks,
     )
 
 
-def verdict_of(costs: Mapping[str, Cost], step_ms: float) -> tuple[str, list[str]]:
-    serious = [cause for cause, cost in costs.items() if cost.ms > SERIOUS * step_ms]
+def verdict_of(
+    costs: Mapping[str, Cost], step_ms: float, passing: Sequence[str]
+) -> tuple[str, list[str]]:
+    serious = [c for c, cost in costs.items() if cost.ms > SERIOUS * step_ms and c not in passing]
     findings = [cause for cause in serious if (costs[cause].low or 0) > SURELY_ABOVE * step_ms]
     findings.sort(key=lambda cause: -costs[cause].ms)
     if findings:

@@ -10,6 +10,7 @@ from typing import Any
 
 from scalemark.analysis import statistics
 from scalemark.analysis.advice import Advice, advise
+from scalemark.analysis.verdict import Diagnosis
 from scalemark.analysis.verdict import diagnose as analyse
 from scalemark.commands import progress
 from scalemark.commands.request import Request, Resolved, joined, node_folder, resolve
@@ -24,7 +25,7 @@ from scalemark.store import folder as store
 from scalemark_runners.protocol import FORMAT_VERSION, Timing, write_json
 
 CONFIRM_REPEATS = 3
-# An inconclusive diagnosis gets more launches, while it can expect to end within this.
+# A diagnosis that is in doubt gets more launches, while it can expect to end within this.
 PATIENCE_SECONDS = 150
 
 
@@ -58,8 +59,7 @@ def diagnose(request: Request, confirm: bool, trace: bool) -> tuple[dict[str, An
         ]
         folder = node_folder(request, "diagnose")
         with store.claimed(folder):
-            ranks = _experiment(bench, cell, request, resolved, folder, trace)
-            found = analyse(ranks, cell.devices)
+            found, ranks = _experiment(bench, cell, request, resolved, folder, trace)
             advice = advise(found, cell, loader_workers(cell, place(cell, bench.machine).seats[0]))
             findings = {
                 "format_version": FORMAT_VERSION,
@@ -91,7 +91,7 @@ def largest_runnable(rows: list[Row]) -> tuple[Cell, list[Row]]:
 
 def _experiment(
     bench: Bench, cell: Cell, request: Request, resolved: Resolved, folder: Path, trace: bool
-) -> list[dict[str, Any]]:
+) -> tuple[Diagnosis, list[dict[str, Any]]]:
     settings = resolved.settings
     shares = cell.devices if cell.scaling == "strong" else 1
     job = bench.job(cell.trial, "diagnose")
@@ -104,6 +104,7 @@ def _experiment(
     timing = Timing(warmup=settings.warmup, max_warmup=settings.max_warmup)
     progress.say(f"Running the experiments on {cell.label}")
     pooled: list[dict[str, Any]] = []
+    rounds_by_launch: list[int] = []
     start = time.monotonic()
     for launches in itertools.count(1):
         job = replace(job, timing=timing, extra=extra)
@@ -117,14 +118,15 @@ def _experiment(
             for name, rounds in result["seconds"].items():
                 pooled[result["rank"]].setdefault(name, []).extend(rounds)
         expected = (time.monotonic() - start) * (launches + 1) / launches
-        unclear = analyse(pooled, cell.devices).verdict == "inconclusive"
-        again = unclear and expected < PATIENCE_SECONDS and not extra["rounds"]
+        rounds_by_launch.append(len(pooled[0]["small:0"]) - sum(rounds_by_launch))
+        found = analyse(pooled, cell.devices, rounds_by_launch)
+        again = found.wants_another_launch and expected < PATIENCE_SECONDS and not extra["rounds"]
         # Node 0 decides, since the nodes' clocks may not agree.
         if not bench.link.gather(again)[0]:
             break
-        progress.say("The noise hides the answer so far. Measuring more.")
+        progress.say("The answer so far could be noise. Measuring more.")
         extra["steps"] = outcome.results[0]["steps"]
-    return pooled
+    return found, pooled
 
 
 def _confirm(

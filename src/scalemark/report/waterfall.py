@@ -32,9 +32,7 @@ def waterfall_lines(found: dict[str, Any]) -> Iterator[str]:
         cost = found["costs"][cause]
         interval = "" if cost["low"] is None else f"{cost['low']:.1f} to {cost['high']:.1f}"
         if not loss:
-            interval = (
-                "not seen" if cost["ms"] == 0 else f"{interval or 'one round'}: noise"
-            )
+            interval = "not seen" if cost["ms"] == 0 else f"{interval or 'one round'}: noise"
         yield _line(cause, loss, reached, step, interval)
         reached += loss
     yield _line("unexplained", found["unexplained_ms"], reached, step)
