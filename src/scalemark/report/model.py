@@ -28,7 +28,18 @@ KNOBS = {
 } | {"servers": 1, "devices_per_worker": 1}
 DEVICE_HEADINGS = {"cpu": "CPU cores", "cuda": "GPUs"}
 # Columns of words. The others hold figures.
-LEFT_ALIGNED = {"Arm", "Folder", "Host", "Notes", "Runner", "Status", "Versions", "Workload"}
+LEFT_ALIGNED = {
+    "Arm",
+    "Folder",
+    "Host",
+    "Notes",
+    "Cell",
+    "Verdict",
+    "Runner",
+    "Status",
+    "Versions",
+    "Workload",
+}
 
 
 @dataclass(frozen=True)
