@@ -4,6 +4,9 @@ import statistics
 
 import pytest
 
+from tests.analysis.runs import cell, measured, run_of
+from tests.report.folders import report, stored
+
 CIFAR, IMAGENET = "resnet110-cifar10", "resnet50-imagenet"
 BOTH = pytest.mark.parametrize("runner", ["torch-ddp", "mxnet-device"])
 
@@ -70,6 +73,22 @@ def test_mxnet_device_scales_like_independent_copies(contest, record):
     ours, baseline = map(list, zip(*pairs, strict=True))
     what = "mxnet-device on 2 cores / two independent copies"
     assert record(what, "0.9x", ours, baseline)[0] >= 0.9
+
+
+@pytest.mark.parametrize(("tables", "runners", "counts"), [(50, 5, 4), (500, 1, 2)])
+def test_a_report_on_a_thousand_cells(benchmark, tmp_path, tables, runners, counts):
+    names = ("torch-ddp", "torch-dp", "mxnet-local", "mxnet-device", "mxnet-nccl")
+    cells = [
+        cell(devices, runner, workload=f"resnet{6 * n + 8}-cifar10")
+        for n in range(tables)
+        for runner in names[:runners]
+        for devices in (1, 2, 4, 8)[:counts]
+    ]
+    steps = {"step_seconds": [0.01 + n / 1e4 for n in range(30)]}
+    stored(tmp_path, run_of(*(measured(c, 88, 90, 92, rank=steps) for c in cells), repeats=3))
+    assert "1000 measured" in benchmark.pedantic(report, (tmp_path,), rounds=3).stdout
+    assert len(list(tmp_path.glob("plots/*.svg"))) == 3 * tables
+    assert benchmark.stats["median"] <= 10
 
 
 @pytest.mark.gpu

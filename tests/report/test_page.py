@@ -1,8 +1,6 @@
 import base64
 import json
 import re
-import resource
-from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -133,20 +131,3 @@ def test_a_damaged_side_file_is_named_and_costs_a_run_nothing(tmp_path, content)
         read_sources([tmp_path])
     write_reports(tmp_path, night(1, 150))
     assert "diagnose.json is left out" in (tmp_path / "report.html").read_text()
-
-
-def test_a_thousand_cells_take_under_ten_seconds(tmp_path):
-    steps = {"step_seconds": [0.01 + n / 1e4 for n in range(50)]}
-    cells = [
-        replace(cell(devices, runner), workload=f"resnet{6 * n + 2}-cifar10")
-        for n in range(1, 51)
-        for runner in ("torch-ddp", "torch-dp", "mxnet-local", "mxnet-device", "mxnet-nccl")
-        for devices in (1, 2, 4, 8)
-    ]
-    stored(tmp_path, run_of(*(measured(c, 90 * c.devices, rank=steps) for c in cells)))
-    # Processor time, which other work on the machine does not stretch.
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    assert "1000 measured" in report(tmp_path).stdout
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    assert after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime < 10
-    assert len(list(tmp_path.glob("plots/*.svg"))) == 150
