@@ -57,7 +57,7 @@ def _line(name: str, ms: float, start: float, step: float, remark: str = "") -> 
 
 def _confirmation(tried: dict[str, Any]) -> str:
     if "reason" in tried:
-        return f"Not confirmed: {tried['reason']}."
+        return f"--confirm measured nothing: {tried['reason']}."
     low, high = tried["gain_interval"]
     outcome = "Confirmed" if low > 1 else "Not confirmed"
     return (
