@@ -75,6 +75,15 @@ def test_an_exchange_beside_a_tiny_batch_is_cured_by_a_larger_batch_and_not_by_a
     assert "1 per device is too few" in advice.text
 
 
+def test_a_slight_small_batch_loss_does_not_displace_the_advice_for_a_slow_exchange():
+    seconds = {"baseline:0": 0.078, "small:0": 0.04, "copies": [0.04], "synced": 0.3}
+    found = diagnose([{name: [value] * 10 for name, value in seconds.items()}] * 2, 2)
+    advice = advise(found, recorded("tiny-batch")[1], loader_workers=0)
+    assert found.losses_ms["small-batch"] == pytest.approx(1)
+    assert "accumulate" in advice.flags
+    assert "faster link" in advice.text
+
+
 def launches(*rank_ms):
     """Ten rounds a launch, in which each of two ranks takes its own time."""
     seconds = np.repeat(rank_ms, 10, axis=0).T / 1000

@@ -30,7 +30,7 @@ def advise(found: Diagnosis, cell: Cell, loader_workers: int) -> Advice:
         for cause in found.passing
     )
     if found.verdict == "healthy":
-        steadily = "steadily " * bool(passing)
+        steadily = "steadily " if passing else ""
         return Advice(
             f"No cause {steadily}costs more than a tenth of the {found.step_ms:.1f} ms step."
             + passing
@@ -106,7 +106,7 @@ def _dispatch(found: Diagnosis, cell: Cell) -> Advice:
 
 def _communication(found: Diagnosis, cell: Cell) -> Advice:
     loss = found.losses_ms["communication"]
-    if found.losses_ms["small-batch"]:
+    if found.losses_ms["small-batch"] > SERIOUS * found.step_ms:
         # Accumulating would leave the batch too small. A larger one cures both.
         larger = _small_batch(found, cell)
         return Advice(f"{loss:.1f} ms of each step is {EXPOSED}, and {larger.text}", larger.flags)
