@@ -2,38 +2,20 @@
 
 from __future__ import annotations
 
-import struct
 from typing import BinaryIO
 
-from scalemark_runners.protocol import RECORDIO_MAGIC
-
-FRAME = struct.Struct("<II")
-HEADER = struct.Struct("<IfQQ")
-WHOLE, LAST_PIECE = 0, 3
+from scalemark_runners.protocol import RECORDIO_FRAME, recordio_image, recordio_piece
 
 
 def read_record(file: BinaryIO, offset: int) -> tuple[bytes, float]:
     """The encoded image and its first label."""
     file.seek(offset)
-    pieces = []
-    while True:
-        magic, word = FRAME.unpack(_read_exactly(file, FRAME.size))
-        if magic != RECORDIO_MAGIC:
-            raise ValueError("no record starts there")
-        flag, length = word >> 29, word & (1 << 29) - 1
+    pieces, is_last = [], False
+    while not is_last:
+        length, is_last = recordio_piece(_read_exactly(file, RECORDIO_FRAME.size))
         pieces.append(_read_exactly(file, length))
         file.read(-length % 4)
-        if flag in (WHOLE, LAST_PIECE):
-            break
-    # The writer cuts a payload wherever it holds the magic number, and drops those four bytes.
-    payload = struct.pack("<I", RECORDIO_MAGIC).join(pieces)
-    try:
-        more_labels, label, _, _ = HEADER.unpack_from(payload)
-        if more_labels:
-            (label,) = struct.unpack_from("<f", payload, HEADER.size)
-    except struct.error:
-        raise ValueError("the record is too short to hold an image") from None
-    return payload[HEADER.size + 4 * more_labels :], label
+    return recordio_image(pieces)
 
 
 def _read_exactly(file: BinaryIO, length: int) -> bytes:

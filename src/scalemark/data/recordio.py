@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import os
 import re
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -15,11 +14,8 @@ import numpy as np
 from scalemark.catalog import FAMILIES
 from scalemark.data import folders, images
 from scalemark.errors import UsageError
-from scalemark_runners.protocol import RECORDIO_MAGIC
+from scalemark_runners.protocol import RECORDIO_FRAME, recordio_image, recordio_piece
 
-FRAME = struct.Struct("<II")
-HEADER = struct.Struct("<IfQQ")
-WHOLE, LAST_PIECE = 0, 3
 CLASSES = FAMILIES["imagenet"].classes
 VAL_NAME = re.compile(rf"(?<![a-z])({'|'.join(folders.SPLIT_NAMES['val'])})(?![a-z])")
 AGAIN = "Copy or pack it again."
@@ -110,14 +106,11 @@ class _Reader:
 
     def image(self, offset: int) -> tuple[io.BytesIO, float]:
         pieces = [os.pread(self._descriptor, size, at) for at, size in self._record(offset)[0]]
-        payload = struct.pack("<I", RECORDIO_MAGIC).join(pieces)
         try:
-            more_labels, label, _, _ = HEADER.unpack_from(payload)
-            if more_labels:
-                (label,) = struct.unpack_from("<f", payload, HEADER.size)
-        except struct.error:
+            encoded, label = recordio_image(pieces)
+        except ValueError:
             raise UsageError(f"{self._path} has no image at byte {offset}. {AGAIN}") from None
-        return io.BytesIO(payload[HEADER.size + 4 * more_labels :]), label
+        return io.BytesIO(encoded), label
 
     def _scanned(self) -> list[int]:
         offsets, at = [], 0
@@ -153,16 +146,17 @@ class _Reader:
     def _record(self, offset: int) -> tuple[list[tuple[int, int]], int]:
         """The (start, length) of each piece of a record, and where the next record starts."""
         pieces, at = [], offset
-        while at + FRAME.size <= self._size:
-            magic, word = FRAME.unpack(os.pread(self._descriptor, FRAME.size, at))
-            if magic != RECORDIO_MAGIC:
+        while at + RECORDIO_FRAME.size <= self._size:
+            frame = os.pread(self._descriptor, RECORDIO_FRAME.size, at)
+            try:
+                length, is_last = recordio_piece(frame)
+            except ValueError:
                 raise UsageError(
                     f"{self._path} is damaged, or is not RecordIO: "
                     f"no record starts at byte {at}. {AGAIN}"
-                )
-            flag, length = divmod(word, 1 << 29)
-            pieces.append((at + FRAME.size, length))
-            at += FRAME.size + length + -length % 4
-            if flag in (WHOLE, LAST_PIECE) and at <= self._size:
+                ) from None
+            pieces.append((at + RECORDIO_FRAME.size, length))
+            at += RECORDIO_FRAME.size + length + -length % 4
+            if is_last and at <= self._size:
                 return pieces, at
         raise UsageError(f"{self._path} is cut off in the record at byte {offset}. {AGAIN}")
