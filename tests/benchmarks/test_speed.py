@@ -39,23 +39,23 @@ def test_jpeg_input(contest, record, images):
 
 @BOTH
 def test_real_data_is_as_fast_as_synthetic(contest, record, cifar, runner):
-    found = contest("synthetic_data", runner, CIFAR, 16, data=cifar, steps=1, rounds=30)
+    found = contest("synthetic_data", runner, CIFAR, 16, data=cifar, steps=1, rounds=90)
     assert record(f"{runner}, ResNet-110, real / synthetic data", "0.97x", **found)[0] >= 0.97
 
 
 def test_mxnet_against_imperative_gluon(contest, record):
-    found = contest("imperative", "mxnet-device", CIFAR, 32, rounds=8)
+    found = contest("imperative", "mxnet-device", CIFAR, 32, rounds=24)
     assert record("MXNet ResNet-110 / imperative Gluon", "1.2x", **found)[0] >= 1.2
 
 
 @pytest.mark.parametrize(("workload", "batch"), [(CIFAR, 32), (IMAGENET, 4)])
 def test_pytorch_is_never_slower_than_plain_eager(contest, record, workload, batch):
-    found = contest("plain_eager", "torch-ddp", workload, batch, steps=1, rounds=8)
+    found = contest("plain_eager", "torch-ddp", workload, batch, steps=1, rounds=24)
     assert record(f"PyTorch {workload} / plain eager", "1x", **found)[0] >= 1
 
 
 def test_compiled_pytorch_against_plain_eager(contest, record):
-    found = contest("plain_eager", "torch-ddp", CIFAR, 32, steps=1, rounds=8, compile=True)
+    found = contest("plain_eager", "torch-ddp", CIFAR, 32, steps=1, rounds=24, compile=True)
     assert record("PyTorch ResNet-110 --compile / plain eager", "1.15x", **found)[0] >= 1.15
 
 
@@ -98,5 +98,5 @@ def test_a_report_on_a_thousand_cells(benchmark, tmp_path, tables, runners, coun
 )
 def test_gpu_against_plain_eager(contest, record, workload, batch, compiled, target):
     knobs = {"precision": "bf16", "cuda_graphs": True, "compile": compiled}
-    found = contest("plain_eager", "torch-ddp", workload, batch, steps=10, rounds=8, **knobs)
+    found = contest("plain_eager", "torch-ddp", workload, batch, steps=10, rounds=24, **knobs)
     assert record(f"GPU {workload}, bf16 / plain eager", f"{target}x", **found)[0] >= target
