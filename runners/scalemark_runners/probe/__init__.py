@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 
 from scalemark_runners import faults
-from scalemark_runners.probe.imports import after_import
+from scalemark_runners.imports import after_import
 from scalemark_runners.protocol import script_fault_path, script_seen_path
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing

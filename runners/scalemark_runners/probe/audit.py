@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scalemark_runners.probe import gradients, patches, samples
-from scalemark_runners.probe.keeping import keep_files
 from scalemark_runners.probe.pytorch import PytorchWatcher, is_shard, parameters_of
 from scalemark_runners.probe.readings import Progress
 from scalemark_runners.probe.sites import users_line
@@ -36,7 +34,7 @@ class AuditWatcher(PytorchWatcher):
         self._folder = Path(briefing.folder)
         # The launch on one device comes second, and only repeats the other's first update.
         self.repeats = (self._folder / "second").exists()
-        self._updates, self._has_cut = 0, False
+        self._updates = 0
         self._all: list[Progress] = []
         self._current: Progress | None = None
         self._unsent: dict[int, Progress] = {}
@@ -117,9 +115,6 @@ class AuditWatcher(PytorchWatcher):
         return next(progress for progress in self._all if progress.reading.trained)
 
     def _cut(self, progress: Progress) -> None:
-        if not self._has_cut:
-            self._has_cut = True
-            keep_files(os.path.getmtime(self._folder / "first"), self.give_up)
         progress.reading.cut = True
         self._report(progress)
 

@@ -17,7 +17,7 @@ import torch
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from scalemark_runners.probe.imports import after_import
+from scalemark_runners.imports import after_import
 
 EVENTS = ("before", "after", "open", "pick", "restart", "fetch", "enter_step", "leave_step")
 LOOPBACK = "127.0.0.1"

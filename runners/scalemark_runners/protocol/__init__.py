@@ -13,6 +13,8 @@ from typing import Any
 
 FORMAT_VERSION = 2
 WORKER_SCRIPT = Path(__file__).parents[1] / "worker.py"
+# On PYTHONPATH, it brings the probe and the file guard into a user's Python.
+STARTUP = Path(__file__).parents[1] / "startup"
 
 
 # What a worker keeps up to date for the manager: its signs of life, its `Stage`, and how many

@@ -21,6 +21,7 @@ import psutil
 
 from scalemark_runners import lifeline, pulse, threads
 from scalemark_runners.protocol import (
+    STARTUP,
     Command,
     Fault,
     InputError,
@@ -30,7 +31,6 @@ from scalemark_runners.protocol import (
 )
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing
 
-SITE = Path(__file__).parents[1] / "probe" / "site"
 PR_SET_CHILD_SUBREAPER = 36
 # For a launcher to pass on why its rank failed.
 EXPLAINING_SECONDS = 10
@@ -61,7 +61,7 @@ class Copies:
         scratch.mkdir(exist_ok=True)
         words = [word.replace("{scratch}", str(scratch)) for word in self._command.words]
         ours = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), os.getenv("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")])),
             BRIEFING: json.dumps(asdict(self._briefing)),
         }
         everywhere = os.sched_getaffinity(0)

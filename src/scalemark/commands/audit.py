@@ -46,8 +46,6 @@ def audit(request: Request) -> AuditReport:
         with own_folder(request, CONTENTS, "audit") as folder:
             timeout, shared = resolved.settings.timeout, bench.scratch / "audit"
             shared.mkdir()
-            # Files older than this are the user's own.
-            (shared / "first").touch()
             first = _launch(bench, many, Audit(str(shared)), folder, timeout)
             if first.failure:
                 raise ScalemarkError(f"{first.failure}\n{first.failure.traceback}".rstrip())

@@ -32,6 +32,9 @@ class Request:
     again: tuple[str, ...] = ()
     # For PyTorch, and for a script.
     python: str | None = None
+    # What a user's own code may really change: everything, or just these paths.
+    in_place: bool = False
+    writable: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

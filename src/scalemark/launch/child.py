@@ -43,6 +43,8 @@ class Order:
     variables: dict[str, str]
     # It does the task in a user's script, and gives a result for each of that's ranks.
     conducts: bool = False
+    # The command that it is started under.
+    prefix: tuple[str, ...] = ()
 
     @property
     def gives_result(self) -> bool:
@@ -66,7 +68,7 @@ class Child:
         )
         log = stack.enter_context(self.log.open("w+b", buffering=0))
         self._process = subprocess.Popen(
-            [order.python, protocol.WORKER_SCRIPT, self._job_path],
+            [*order.prefix, order.python, protocol.WORKER_SCRIPT, self._job_path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -10,7 +10,7 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 
 def load_probe() -> None:
     """By its path, because nothing else of scalemark's environment may reach the script."""
-    init = os.path.join(os.path.dirname(os.path.dirname(HERE)), "__init__.py")
+    init = os.path.join(os.path.dirname(HERE), "__init__.py")
     spec = importlib.util.spec_from_file_location("scalemark_runners", init)
     assert spec and spec.loader
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,0 +1,1 @@
+"""Keep a user's code from changing their files. Standard library only."""
