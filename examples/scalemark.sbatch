@@ -11,5 +11,6 @@
 set -eu
 
 # Each task is one node's manager, which starts that node's workers itself.
+# The managers need the same ~/.config/scalemark/node-key. A shared home folder gives them that.
 srun --cpu-bind=none .venv/bin/scalemark run --out "results/slurm-$SLURM_JOB_ID" \
     --runner torch-ddp --runner mxnet-dist-sync --devices 16 "$@"

@@ -65,6 +65,11 @@ class Scalemark:
         self.runners = ROOT / "runners"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def node_key_outside_the_home_folder(tmp_path_factory):
+    os.environ["SCALEMARK_KEY_FILE"] = str(tmp_path_factory.mktemp("nodes") / "key")
+
+
 @pytest.fixture
 def scalemark(tmp_path):
     return Scalemark(tmp_path)

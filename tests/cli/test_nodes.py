@@ -2,12 +2,13 @@
 
 import socket
 
+import psutil
 import pytest
 
 from scalemark.errors import UsageError
 from scalemark.launch.nodes import Nodes, first_host, nodes_from
 from scalemark.machine.cpus import usable_cores
-from tests.watching import TINY, connected, free_port, node, rows, until
+from tests.watching import TINY, alive, connected, family, free_port, node, rows, until
 
 pytestmark = pytest.mark.skipif(len(usable_cores()) < 2, reason="needs a core for each node")
 
@@ -32,15 +33,36 @@ def test_nodes_that_differ_are_both_refused_with_the_difference(scalemark):
         assert "steps is 7 on node 0 and 8 on node 1" in scalemark.finish(process, 2).stderr
 
 
-def test_a_node_that_dies_fails_the_cell_on_node_0(scalemark, tmp_path):
+def test_a_node_that_dies_fails_the_cell_and_leaves_no_server_listening(scalemark, tmp_path):
     port = free_port()
     cell = ("--runner", "mxnet-dist-sync", "--devices", "2,", "--steps", "1000000", "--out", "run")
-    first, second = (scalemark.start("run", *TINY, *cell, *node(rank, port)) for rank in (0, 1))
-    until(lambda: connected(second, "worker-1"))
+    # With these, MXNet's scheduler would listen everywhere, and its servers on a fixed port.
+    theirs = {"DMLC_USE_KUBERNETES": "1", "PORT": str(free_port())}
+    first, second = (
+        scalemark.start("run", *TINY, *cell, *node(rank, port), **theirs) for rank in (0, 1)
+    )
+
+    def listening():
+        sockets = [c for process in family(first) + family(second) for c in connections(process)]
+        return {c.laddr for c in sockets if c.status == psutil.CONN_LISTEN}
+
+    until(lambda: connected(first, "server-0") and connected(second, "worker-1"))
+    until(lambda: connected(first, "worker-0") and len(listening()) >= 4)
+    addresses, everyone = listening(), family(first) + family(second)
     second.kill()
     scalemark.finish(second, status=-9)
     scalemark.finish(first, status=1)
     assert "node 1 was lost" in rows(tmp_path / "run")[0]["reason"]
+    assert {address.ip for address in addresses} == {"127.0.0.1"}
+    assert int(theirs["PORT"]) not in {address.port for address in addresses}
+    until(lambda: not alive(everyone), seconds=10)
+
+
+def connections(process):
+    try:
+        return process.net_connections()
+    except psutil.Error:
+        return []
 
 
 def test_a_port_in_use_is_named(scalemark):

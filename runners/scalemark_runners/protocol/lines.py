@@ -1,12 +1,25 @@
-"""Messages over a socket, as a line of JSON each."""
+"""Messages over a socket, as a line of JSON each, between processes that hold the same key.
+
+Only the handshake is multiprocessing's. Its messages would be pickles.
+"""
 
 from __future__ import annotations
 
 import json
+import os
 import socket
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
+
+HANDSHAKE_SECONDS = 30
+# Beyond this the oldest is dropped, so that silent callers cannot use up threads or descriptors.
+MAX_HANDSHAKES = 64
 
 
 class Line:
@@ -26,3 +39,95 @@ class Line:
             return json.loads(self._reader.readline())
         except (OSError, ValueError):
             return None
+
+
+def call(host: str, port: int, key: str, seconds: float = HANDSHAKE_SECONDS) -> socket.socket:
+    """Connect to a `Listener`. Raises AuthenticationError if it has another key, else OSError."""
+    connection = socket.create_connection((host, port), seconds)
+    try:
+        _handshake(connection, key, (answer_challenge, deliver_challenge), seconds)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+class Listener:
+    """Calls `admit` with each connection that proves the key, in a thread of its own."""
+
+    def __init__(
+        self, listening: socket.socket, key: str, admit: Callable[[socket.socket], None]
+    ) -> None:
+        # Where the last caller with another key was.
+        self.refused: str | None = None
+        self._listening, self._key, self._admit = listening, key, admit
+        self._unproven: list[socket.socket] = []
+        self._lock = threading.Lock()
+        self._closed = False
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection, address = self._listening.accept()
+            except OSError:
+                time.sleep(0.05)
+                continue
+            with self._lock:
+                self._unproven.append(connection)
+                if len(self._unproven) > MAX_HANDSHAKES:
+                    _hang_up(self._unproven.pop(0))
+            threading.Thread(target=self._check, args=(connection, address[0]), daemon=True).start()
+
+    def _check(self, connection: socket.socket, host: str) -> None:
+        proven = False
+        try:
+            # It answers no challenge first, or a caller could have it solve its own.
+            steps = deliver_challenge, answer_challenge
+            _handshake(connection, self._key, steps, HANDSHAKE_SECONDS)
+            proven = True
+        except AuthenticationError:
+            self.refused = host
+        except OSError:
+            pass
+        with self._lock:
+            dropped = connection not in self._unproven
+            if not dropped:
+                self._unproven.remove(connection)
+        if proven and not dropped:
+            self._admit(connection)
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        """Admitted connections stay open."""
+        self._closed = True
+        with self._lock:
+            for connection in [self._listening, *self._unproven]:
+                _hang_up(connection)
+        self._listening.close()
+
+
+def _handshake(
+    connection: socket.socket, key: str, steps: tuple[Callable[..., None], ...], seconds: float
+) -> None:
+    # The library reads the descriptor itself, so a socket's own timeout would not apply.
+    connection.settimeout(None)
+    limit = threading.Timer(seconds, _hang_up, [connection])
+    limit.daemon = True
+    limit.start()
+    try:
+        with Connection(os.dup(connection.fileno())) as channel:
+            for step in steps:
+                step(channel, key.encode())
+    # Before Python 3.12, a malformed challenge fails an assertion.
+    except (OSError, EOFError, AssertionError):
+        raise ConnectionError("what answers there is not scalemark") from None
+    finally:
+        limit.cancel()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """Unlike closing, this wakes a thread that is reading."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -1,24 +1,29 @@
 """The line between the nodes' managers, which keeps them in step. Training does not use it.
 
 Every node runs the same code, and posts one value a round. Node 0 passes each on to the rest.
+Only a manager that holds the user's key can join.
 """
 
 from __future__ import annotations
 
 import errno
 import json
+import queue
 import socket
 import threading
 import time
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
+from multiprocessing import AuthenticationError
 from typing import Any, BinaryIO
 
 from scalemark.errors import ScalemarkError, UsageError
+from scalemark.launch import node_key
 from scalemark.launch.nodes import Nodes, address_of
+from scalemark_runners.protocol import lines
 
-GREETING = "scalemark"
+CALL_SECONDS = 5
 HEARTBEAT_SECONDS = 1
 SILENCE_SECONDS = 20
 MAX_MESSAGE_BYTES = 1 << 28
@@ -42,6 +47,7 @@ class Link:
         self.address = "127.0.0.1"
         if nodes.count == 1:
             return
+        self._key = node_key.load()
         threading.Thread(target=self._beat, daemon=True).start()
         try:
             (self._call if nodes.rank else self._answer)(time.monotonic() + timeout)
@@ -53,7 +59,7 @@ class Link:
         nodes = self.nodes
         host = address_of(nodes.interface) if nodes.interface else nodes.master_addr
         try:
-            listener = socket.create_server((host, nodes.master_port), backlog=nodes.count)
+            listening = socket.create_server((host, nodes.master_port), backlog=socket.SOMAXCONN)
         except OSError as error:
             busy = error.errno == errno.EADDRINUSE
             remedy = (
@@ -63,29 +69,34 @@ class Link:
             raise UsageError(
                 f"cannot listen on {host}:{nodes.master_port}: {cause}. {remedy}."
             ) from None
-        with listener:
-            self.address = listener.getsockname()[0]
+        callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        with closing(lines.Listener(listening, self._key, callers.put)) as listener:
             while missing := sorted(set(range(1, nodes.count)) - self._peers.keys()):
-                listener.settimeout(max(0.01, deadline - time.monotonic()))
                 try:
-                    peer, _ = listener.accept()
-                except TimeoutError:
+                    peer = callers.get(timeout=max(0.01, deadline - time.monotonic()))
+                except queue.Empty:
+                    remedy = "Start it with the same --master-addr, and check the firewall."
+                    if listener.refused:
+                        remedy = (
+                            f"A caller at {listener.refused} had another key. "
+                            + node_key.how_to_copy(nodes.master_addr)
+                        )
                     raise NodeLost(
-                        f"node {missing[0]} did not reach {self.address}:{nodes.master_port} within"
-                        " --timeout. Start it with the same --master-addr, and check the firewall."
+                        f"node {missing[0]} did not reach {host}:{nodes.master_port} within "
+                        f"--timeout. {remedy}"
                     ) from None
                 self._admit(peer, missing)
 
     def _admit(self, peer: socket.socket, missing: list[int]) -> None:
-        peer.settimeout(3 * HEARTBEAT_SECONDS)
+        peer.settimeout(CALL_SECONDS)
         stream = peer.makefile("rb")
         try:
-            greeting, rank, count = json.loads(stream.readline(100))
+            rank, count = json.loads(stream.readline(100))
         except (OSError, ValueError, TypeError):
-            greeting = None
-        if greeting != GREETING:
             peer.close()
             return
+        # Not the listener's own, which may be 0.0.0.0: MXNet would then listen everywhere too.
+        self.address = peer.getsockname()[0]
         self._add(rank if rank in missing else -1, peer, stream)
         if count != self.nodes.count:
             raise UsageError(f"node {rank} has --nnodes {count}, and node 0 {self.nodes.count}.")
@@ -96,8 +107,13 @@ class Link:
         nodes = self.nodes
         while True:
             try:
-                peer = socket.create_connection((nodes.master_addr, nodes.master_port), timeout=3)
+                peer = lines.call(nodes.master_addr, nodes.master_port, self._key, CALL_SECONDS)
                 break
+            except AuthenticationError:
+                raise UsageError(
+                    f"node 0 at {nodes.master_addr}:{nodes.master_port} has another key. "
+                    + node_key.how_to_copy(nodes.master_addr)
+                ) from None
             except OSError as error:
                 if time.monotonic() > deadline or isinstance(error, socket.gaierror):
                     raise NodeLost(
@@ -106,7 +122,9 @@ class Link:
                     ) from None
                 time.sleep(0.5)
         self.address = address_of(nodes.interface) if nodes.interface else peer.getsockname()[0]
-        peer.sendall(json.dumps([GREETING, nodes.rank, nodes.count]).encode() + b"\n")
+        # The thread that listens to node 0 reports its loss.
+        with suppress(OSError):
+            peer.sendall(json.dumps([nodes.rank, nodes.count]).encode() + b"\n")
         self._add(0, peer, peer.makefile("rb"))
 
     def _add(self, rank: int, peer: socket.socket, stream: BinaryIO) -> None:
