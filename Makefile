@@ -27,15 +27,16 @@ help: ## List these targets
 setup: $(READY) ## Install scalemark, PyTorch and the development tools: [TORCH_BACKEND=cu126]
 	@echo 'Set-up is done. To use scalemark by name: . .venv/bin/activate'
 
+# These are not echoed, because a user's command may hold a token.
 bench: $(READY) ## Measure scaling: [GPUS=8] [SUITE=default] [DATA=path] [SCRIPT='python train.py'] [ARGS=...]
-	$(BIN)/scalemark run $(call quoted,SUITE) $(OWN) $(OPTIONS)
+	@$(BIN)/scalemark run $(call quoted,SUITE) $(OWN) $(OPTIONS)
 
 smoke: $(READY) ## A quick run that shows whether everything works
-	$(BIN)/scalemark run smoke $(OPTIONS)
+	@$(BIN)/scalemark run smoke $(OPTIONS)
 
 nightly: SUITE = nightly
 nightly: $(READY) ## Check, measure and gate: [SUITE=nightly-short] [GPUS=8] [SCRIPT=...] [STATE=dir] [ACCEPT=1]
-	$(BIN)/scalemark nightly $(call option,--state,STATE) $(call option,--out,OUT) \
+	@$(BIN)/scalemark nightly $(call option,--state,STATE) $(call option,--out,OUT) \
 		$(call option,--threshold,THRESHOLD) $(call option,--drift,DRIFT) \
 		$(if $(filter 1,$(ACCEPT)),--accept) $(OWN) -- $(call quoted,SUITE) $(OPTIONS)
 

@@ -1,7 +1,6 @@
 """The gate as its users meet it: `compare`, `nightly` and the study of its errors."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -191,10 +190,8 @@ def test_a_night_overwrites_no_file_of_the_users(scalemark, tmp_path, name):
 def test_a_nights_own_files_are_known_as_its_own(night):
     night(sweep())
     folder = night(sweep()).folder
-    known = [
-        n for n in outputs.NIGHTLY if re.search(outputs.SIGNS[n], outputs.content_of(folder / n))
-    ]
-    assert known == ["summary.md", "compare.json", "compare.xml"]
+    assert all((folder / name).exists() for name in ("summary.md", "compare.json", "compare.xml"))
+    outputs.refuse_foreign(folder, outputs.NIGHTLY)
 
 
 def test_a_comparison_names_the_launches_that_it_lacks(tmp_path):

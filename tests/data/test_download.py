@@ -66,11 +66,18 @@ def test_a_failed_download_leaves_nothing_and_the_next_succeeds(mirror, fault, m
 
 
 def test_what_a_killed_download_left_is_repaired(mirror):
-    write_tree(mirror.folder, {CIFAR10_NAME: b"half", f".{CIFAR10_NAME}.partial": b"half"})
+    write_tree(mirror.folder, {f".{CIFAR10_NAME}.partial": b"half"})
     seen = []
     assert mirror.download(progress=lambda *done: seen.append(done)).read_bytes() == mirror.body
     assert left_in(mirror.folder) == [CIFAR10_NAME]
     assert seen[-1] == (len(mirror.body), len(mirror.body))
+
+
+def test_another_file_of_the_archives_name_is_kept(mirror):
+    write_tree(mirror.folder, {CIFAR10_NAME: b"my subset"})
+    with pytest.raises(UsageError, match=CIFAR10_NAME):
+        mirror.download()
+    assert ((mirror.folder / CIFAR10_NAME).read_bytes(), mirror.requests) == (b"my subset", 0)
 
 
 def test_the_official_checksum_applies_to_any_address(mirror):

@@ -1,8 +1,10 @@
 import shlex
+from pathlib import Path
 
 import pytest
 
 from scalemark.analysis.results import results_of
+from scalemark.cli.run import request_of
 from scalemark.report.build import write_reports
 from scalemark.report.model import report_of
 from scalemark.report.terminal import lines_of
@@ -67,7 +69,26 @@ def test_good_scaling_leads_to_predict_and_a_failed_script_to_audit():
     assert report(*series("torch-ddp", 100, 190)).next_step[1] == "scalemark predict 'my run'"
     script = cell(2, "script", workload="script: python 'a b.py' $HOME")
     _, command = report(failed(script, "the replicas differ", "log")).next_step
-    assert shlex.split(command)[1:] == ["audit", "--script", "python 'a b.py' $HOME"]
+    assert shlex.split(command)[1:] == [
+        *("audit", "--script", "python 'a b.py' $HOME", "--devices", "2", "--device-type", "cpu")
+    ]
+
+
+@pytest.mark.parametrize("works", [False, True])
+def test_the_next_command_keeps_the_runs_options(works):
+    options = {"--python": ["/my env/python"], "--writable": ["/a", "/b"], "--in-place": []}
+    script = {"workload": "script: python t.py -b {per_device_batch} --hub-token ***"}
+    parts = [failed(cell(2, "script", **script), "it raised", "log")]
+    if works:
+        rank = {"effective": {"framework": "torch 2.11"}}
+        parts = [measured(cell(n, "script", **script), 100, rank=rank) for n in (1, 2)]
+    advice, command = report(*parts, options=options).next_step
+    _, name, *words = shlex.split(command)
+    request = request_of(words)
+    assert name == ("diagnose" if works else "audit") and "your secret" in advice
+    assert (request.python, request.in_place) == ("/my env/python", True)
+    assert (request.writable, request.flags["per_device_batch"]) == ((Path("/a"), Path("/b")), 32)
+    check(command)
 
 
 def test_a_script_that_only_ended_early_is_not_sent_to_audit():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from scalemark.catalog import secrets
 from scalemark.errors import UsageError, unknown
 from scalemark_runners.protocol import Model
 
@@ -79,6 +80,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Script:
+    # With its secrets masked. Only `filled` has them.
     command: str
 
     PREFIX: ClassVar[str] = "script: "
@@ -110,12 +112,19 @@ class Script:
         return "{per_device_batch}" in self.command or "{global_batch}" in self.command
 
     def filled(self, devices: int, per_device_batch: int | None, global_batch: int) -> list[str]:
+        """The words to launch."""
         values = dict(zip(PLACEHOLDERS, (devices, per_device_batch, global_batch), strict=False))
         pattern = re.compile(rf"\{{({'|'.join(values)})\}}")
-        return [pattern.sub(lambda match: str(values[match[1]]), word) for word in self.words]
+        words = shlex.split(secrets.revealed(self.command))
+        return [pattern.sub(lambda match: str(values[match[1]]), word) for word in words]
 
 
 Workload = BuiltIn | Function | Script
+
+
+def masked_name(name: str) -> str:
+    """A workload's name from a stored or imported file, which may hold a script's secrets."""
+    return secrets.masked(name) if name.startswith(Script.PREFIX) else name
 
 
 def workload_named(name: str) -> Workload:

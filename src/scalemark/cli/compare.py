@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,9 +34,15 @@ def compare(
     """Gate one run against another."""
     from scalemark.analysis import comparison
     from scalemark.report import comparison as report
+    from scalemark.store import outputs
     from scalemark.store.folder import read_run
 
     policy = policy_of(threshold, drift)
+    if markdown and junit and os.path.realpath(markdown) == os.path.realpath(junit):
+        raise UsageError(f"--markdown and --junit both name {junit}. Give each its own file.")
+    for path, kind in (markdown, outputs.COMPARISON_MARKDOWN), (junit, outputs.COMPARISON_JUNIT):
+        if path:
+            outputs.refuse_foreign_file(path, kind)
     found = comparison.compare(read_run(base), read_run(new), policy)
     title = f"{new} against {base}"
     if markdown:

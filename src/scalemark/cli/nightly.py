@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +12,8 @@ import typer
 from scalemark.cli import compare, options, output, run
 from scalemark.commands.progress import say
 from scalemark.errors import UsageError
+
+STATES = Path("results", "state")
 
 
 def nightly(
@@ -30,28 +31,36 @@ def nightly(
     accept: Annotated[bool, typer.Option("--accept", help="Make this run the baseline.")] = False,
     threshold: compare.Threshold = "5%",
     drift: compare.Drift = "auto",
+    python: options.Python = None,
+    in_place: options.InPlace = False,
+    writable: options.Writable = None,
 ) -> None:
     """Run doctor, verify and a suite, and gate the result against earlier nights."""
     from scalemark.analysis.comparison import Decision
     from scalemark.commands import nightly as nights
-    from scalemark.store import outputs
+    from scalemark.store import baselines, outputs
     from scalemark.store.folder import RUN, new_folder
 
     policy = compare.policy_of(threshold, drift)
     name = Path(suite).stem
     if script:
         run_options = [*(run_options or ()), "--script", script]
-        # Each script has baselines of its own.
-        name += f"-script-{hashlib.sha256(os.fsencode(script)).hexdigest()[:8]}"
-    state = state or Path("results", "state", name)
+        name = baselines.name_for_script(STATES, name, script)
+    state = state or STATES / name
     if any(word.partition("=")[0] in ("--out", "--dry-run") for word in run_options or ()):
         raise UsageError("a nightly cannot pass --out or --dry-run on. Name its folder with OUT=.")
     if out:
         RUN.check(out)
-        outputs.refuse_foreign(out, outputs.NIGHTLY)
+        outputs.refuse_foreign(out, [*outputs.NIGHTLY, "logs/doctor/*.log", "logs/verify/*/*.log"])
     folder = out or new_folder(name)
     try:
         request = run.request_of([suite, *(run_options or ()), "--out", str(folder)])
+        request = replace(
+            request,
+            python=python or request.python,
+            in_place=in_place or request.in_place,
+            writable=(*(writable or ()), *request.writable),
+        )
         measure = partial(nights.check_and_measure, request, output.stdout())
         again = partial(nights.measure_again, request, output.stdout())
         night = nights.spend_night(measure, again, folder, state, policy, accept)

@@ -21,7 +21,7 @@ from scalemark.store.folder import Contents
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.tasks import Audit, Evidence
 
-CONTENTS = Contents("an audit", ("audit.json",))
+CONTENTS = Contents("an audit", ("audit.json",), replaces=("logs/audit-*/*.log",))
 DEVICES = 2
 
 

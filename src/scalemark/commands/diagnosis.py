@@ -27,11 +27,14 @@ from scalemark.plan.heats import Heat, numbered
 from scalemark.plan.suite import Settings
 from scalemark.report.diagnosis import as_markdown
 from scalemark.store.folder import Contents
+from scalemark.store.outputs import TRACES
 from scalemark.store.records import Launch
 from scalemark_runners.protocol.files import write_atomically, write_json
 from scalemark_runners.protocol.tasks import Diagnose, Experiments, Timing
 
-CONTENTS = Contents("a diagnosis", ("diagnose.json", "diagnose.md"))
+CONTENTS = Contents(
+    "a diagnosis", ("diagnose.json", "diagnose.md"), replaces=(TRACES, "logs/diagnose/*.log")
+)
 CONFIRM_REPEATS = 3
 # With --repeats or --steps, the long run need be no longer than an experiment's rounds together.
 USUAL_ROUNDS, USUAL_STEPS = 10, 2

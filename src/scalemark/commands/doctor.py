@@ -30,7 +30,7 @@ from scalemark.machine.survey import environment, survey
 from scalemark.machine.tenants import busy_devices, nvml_handles
 from scalemark.plan.cells import Cell
 from scalemark.plan.keys import KEYS
-from scalemark.store.folder import claimed
+from scalemark.store.folder import Contents, claimed
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.tasks import Collective
 
@@ -45,6 +45,7 @@ MAX_CPU_RANKS = 4
 SIZES = {"cpu": tuple(4**n for n in range(4, 14)), "cuda": tuple(4**n for n in range(4, 15))}
 # Time for the ranks to write their results after the sweep.
 SWEEP_MARGIN_SECONDS = 2
+CONTENTS = Contents("a checkup", (), replaces=("doctor.json", "logs/doctor/*.log"))
 
 
 def examine(
@@ -59,8 +60,8 @@ def examine(
         raise UsageError(f"--timeout must be above 0 and at most {MAX_LIMIT_SECONDS} seconds.")
     machine = survey(KEYS["device_type"](device_type), python)
     limit = timeout or LIMIT_SECONDS[machine.device_type]
-    with claimed(out) if out else nullcontext():
-        facts = _gather(machine, mxnet_python, bandwidth, limit, out and out / "logs")
+    with claimed(out, CONTENTS) if out else nullcontext():
+        facts = _gather(machine, mxnet_python, bandwidth, limit, out and out / "logs" / "doctor")
         sweep = facts.collective.sweep if facts.collective else ()
         described = environment(facts.machine)
         checkup = Checkup(machine.device_type, judge(facts), facts.runners, sweep, described)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from scalemark.catalog.workloads import masked_name
 from scalemark.errors import UsageError
 from scalemark.importing.figures import Extract, Figure, Given
 from scalemark.importing.files import read_file
@@ -23,13 +24,15 @@ from scalemark.store.records import UNKNOWN, Launch, Manifest, Run
 from scalemark_runners.protocol.tasks import RankResult
 
 MODES = ("weak", "strong")
-IMPORTED = Contents("a run", (MANIFEST, LAUNCHES, *outputs.REPORTS))
+IMPORTED = Contents("a run", (MANIFEST, LAUNCHES, *outputs.REPORTS), replaces=(outputs.PLOTS,))
 
 
 def import_run(files: Sequence[tuple[Path, Given]], out: Path | None) -> tuple[Path, Run]:
     """No folder is made for files that cannot be read."""
     if out and (out / outputs.PAGE).exists():
         IMPORTED.check(out)
+    if out:
+        outputs.refuse_foreign(out, [*outputs.REPORTS, outputs.PLOTS])
     run = imported_run(files)
     folder = out or store.new_folder("imported")
     with store.claimed(folder):
@@ -83,7 +86,7 @@ def imported_run(files: Sequence[tuple[Path, Given]]) -> Run:
     notices = [*_assumed(files, extracts), *(notice for _, notice in extracts), *remarks]
     repeats: dict[Cell, list[Figure]] = defaultdict(list)
     for figure in figures:
-        repeats[figure.cell].append(figure)
+        repeats[replace(figure.cell, workload=masked_name(figure.cell.workload))].append(figure)
     sizes: dict[tuple[object, ...], set[int]] = defaultdict(set)
     for cell, mode in itertools.product(repeats, MODES):
         sizes[_series(cell, mode)].add(cell.devices)

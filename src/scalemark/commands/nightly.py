@@ -12,6 +12,7 @@ from scalemark.analysis.comparison import Comparison, Decision, compare
 from scalemark.analysis.doubts import doubtful, too_noisy
 from scalemark.analysis.judgement import Verdict
 from scalemark.analysis.significance import Policy
+from scalemark.catalog.secrets import hidden
 from scalemark.catalog.workloads import workload_named
 from scalemark.commands.doctor import examine
 from scalemark.commands.progress import say
@@ -67,9 +68,10 @@ def verification_of(request: Request, cells: list[Cell]) -> Request:
 
 def check_and_measure(request: Request, console: Console) -> str:
     """Give the step that failed, and why, if one did."""
-    cells = [row.cell for row in plan_only(request)[1] if row.trial]
+    rows = plan_only(request)[1]
+    cells = [row.cell for row in rows if row.trial]
     if not cells:
-        raise UsageError("no cell of this suite can run. See why with `scalemark run --dry-run`.")
+        raise UsageError(f"no cell of this suite can run. The first: {rows[0].reason}.")
     if cells[0].is_script:
         # It has its own framework, and no reference. Its launches check that the replicas agree.
         return _measure(request, console)
@@ -114,7 +116,7 @@ def spend_night(
     accept: bool = False,
 ) -> Night:
     """`measure` fills the folder, and `again` adds launches to it. Each says what failed."""
-    with store.claimed(state):
+    with store.claimed(state, baselines.CONTENTS):
         # Read first, so that a damaged baseline does not cost a night's measuring.
         kept = {} if accept else baselines.read(state)
         bases = _distinct_runs(kept)
@@ -179,7 +181,7 @@ def _unfit(against_itself: Comparison) -> tuple[Decision, str] | None:
 def write_summary(night: Night) -> None:
     """`summary.md` for the job's page, and the comparisons for programs."""
     blocks = [f"# Nightly {night.outcome}\n"]
-    blocks.append(escape(night.conclusion) + "\n")
+    blocks.append(escape(hidden(night.conclusion)) + "\n")
     blocks += [report.as_markdown(found, title) for title, found in night.comparisons.items()]
     if (night.folder / "scaling.md").exists():
         lines = (night.folder / "scaling.md").read_text(encoding="utf-8").splitlines()

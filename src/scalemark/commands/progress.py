@@ -10,6 +10,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from scalemark.catalog.secrets import hidden
 from scalemark.text import harmless
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
@@ -17,7 +18,7 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 def say(message: str) -> None:
     # Much of what is said repeats a workload's own words, or the names of a user's files.
-    console.print(harmless(message), soft_wrap=True)
+    console.print(harmless(hidden(message)), soft_wrap=True)
 
 
 class SayOnce(logging.Handler):

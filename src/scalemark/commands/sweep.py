@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -59,6 +60,7 @@ def sweep(request: Request) -> Sweep:
         bench.find_frameworks(cells, request.mxnet_python)
         rows = bench.rows(cells)
         manifest = manifest_of(bench, resolved, rows, settings.repeats, settings.as_record())
+        manifest = replace(manifest, options=_kept_options(request, resolved))
         with own_folder(request, store.RUN, resolved.suite.name) as folder:
             if bench.leads:
                 store.begin(folder / store.MANIFEST, manifest)
@@ -69,6 +71,26 @@ def sweep(request: Request) -> Sweep:
         if not interrupted:
             complaints = meet.agreed(complaints)
     return Sweep(folder, run, interrupted, complaints)
+
+
+def _kept_options(request: Request, resolved: Resolved) -> dict[str, list[str]]:
+    options: dict[str, list[str]] = {}
+    if request.python and resolved.machine.python:
+        options["--python"] = [resolved.machine.python]
+    if request.mxnet_python:
+        options["--mxnet-python"] = [request.mxnet_python]
+    if request.in_place:
+        options["--in-place"] = []
+    if request.writable:
+        options["--writable"] = [os.path.abspath(path) for path in request.writable]
+    if resolved.suite.sets("timeout"):
+        options["--timeout"] = [f"{resolved.settings.timeout:g}"]
+    if request.nodes.count > 1:
+        options["--master-addr"] = [request.nodes.master_addr]
+        options["--master-port"] = [str(request.nodes.master_port)]
+    if request.nodes.count > 1 and request.nodes.interface:
+        options["--interface"] = [request.nodes.interface]
+    return options
 
 
 class Meet:

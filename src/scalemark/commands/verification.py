@@ -17,7 +17,7 @@ from scalemark.analysis.equivalence import Agreement, CheckedCell, Verification
 from scalemark.catalog.hardware import Machine
 from scalemark.catalog.runners import BASELINES, RUNNERS, runner_named
 from scalemark.catalog.workloads import SYNTHETIC, workload_named
-from scalemark.commands.launching import in_turn, joined, own_folder
+from scalemark.commands.launching import check_folder, in_turn, joined, own_folder
 from scalemark.commands.progress import say
 from scalemark.commands.request import Request, resolve
 from scalemark.data.generated import IMAGE_SIZES
@@ -28,13 +28,12 @@ from scalemark.plan import planner
 from scalemark.plan.cells import Cell, Row
 from scalemark.plan.suite import Settings
 from scalemark.store.folder import Contents
-from scalemark.store.outputs import refuse_foreign
 from scalemark_runners.protocol import Data, Job, Recipe
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.tasks import Reference, Verify
 
 # A later verification replaces an earlier one, so no file is in its way.
-CONTENTS = Contents("a verification", ())
+CONTENTS = Contents("a verification", (), replaces=("verify.json", "logs/verify/*/*.log"))
 REFERENCE = BASELINES["pytorch"]
 
 # MXNet holds hyper-parameters as float32, in which these are exact. The rate changes twice.
@@ -69,8 +68,7 @@ def verify(request: Request, knobs: bool) -> Verification:
         raise UsageError("verify needs a network that both frameworks have, not FILE.py:FUNCTION.")
     for notice in resolved.unused:
         say(notice)
-    if request.out:
-        refuse_foreign(request.out, ["verify.json"])
+    check_folder(request, CONTENTS)
     claim = own_folder(request, CONTENTS, "verify") if request.out else nullcontext()
     with joined(request, resolved, command="verify", knobs=knobs) as bench, claim as out:
         cells = _cells(settings, bench.machine, knobs)

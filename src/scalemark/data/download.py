@@ -40,8 +40,13 @@ def download_cifar10(
     # A fixed name, so that the next call clears away what a killed one left.
     partial = folder / f".{CIFAR10_NAME}.partial"
     try:
-        if _md5_of(archive) == md5:
-            return archive
+        if os.path.lexists(archive):
+            if _md5_of(archive) == md5:
+                return archive
+            raise UsageError(
+                f"{archive} is not the CIFAR-10 archive, so scalemark did not write it, and it "
+                "would be lost. Move it, or choose another folder."
+            )
         with FileLock(folder / ".lock"):
             if _md5_of(archive) == md5:
                 return archive
@@ -70,6 +75,7 @@ def _md5_of(path: Path) -> str | None:
 
 
 def _fetch(url: str, into: Path, progress: Progress) -> None:
+    into.unlink(missing_ok=True)
     with into.open("wb") as file:
         for chunk, total in _chunks(url):
             file.write(chunk)

@@ -9,13 +9,15 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import psutil
 
+from scalemark.catalog.secrets import hidden, hidden_bytes
 from scalemark.launch import causes
 from scalemark.launch.causes import Ending
 from scalemark_runners import protocol
@@ -28,6 +30,8 @@ STOPPED_SECONDS = 10
 RELEASE_SECONDS = 10
 # A longer log keeps this much of its start, and as much of its end.
 MAX_LOG_BYTES, LOG_ENDS_BYTES = 8 << 20, 1 << 20
+# A longer line is stored without waiting for its end.
+MAX_LINE_BYTES = 1 << 20
 # Where a rank stands while it waits for the others.
 WAITING = re.compile(
     r"/torch/(autograd|cuda|distributed|nn/parallel)/|/mxnet/|/scalemark_runners/pulse"
@@ -152,6 +156,8 @@ class Child:
     def ending(self) -> Ending:
         path = protocol.fault_path(self._job_path)
         fault = Fault(**json.loads(path.read_bytes())) if path.exists() else None
+        if fault:
+            fault = replace(fault, message=hidden(fault.message), traceback=hidden(fault.traceback))
         return Ending(self.order.name, self.status(), fault, self.log)
 
     def _end(self) -> None:
@@ -176,16 +182,29 @@ class Child:
 
 def _copy(output: BinaryIO, log: BinaryIO) -> None:
     with output:
-        while chunk := output.read(1 << 16):
+        for lines in _whole_lines(output):
             # On a full disk the process must still be able to print.
             with suppress(OSError, ValueError):
-                log.write(chunk)
+                log.write(hidden_bytes(lines))
                 if log.tell() > MAX_LOG_BYTES:
                     log.seek(-LOG_ENDS_BYTES, os.SEEK_END)
                     end = log.read()
                     log.seek(LOG_ENDS_BYTES)
                     log.write(b"\n[The middle of this log was dropped.]\n" + end)
                     log.truncate()
+
+
+def _whole_lines(output: BinaryIO) -> Iterator[bytes]:
+    """A secret that came in two reads would not be recognised in either."""
+    waiting = b""
+    while chunk := output.read(1 << 16):
+        waiting += chunk
+        end = max(waiting.rfind(b"\n"), waiting.rfind(b"\r")) + 1
+        if len(waiting) > MAX_LINE_BYTES:
+            end = len(waiting)
+        yield waiting[:end]
+        waiting = waiting[end:]
+    yield waiting
 
 
 def _open_fifo(path: Path, stack: ExitStack) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from scalemark.catalog import secrets
 from scalemark.catalog.checks import Check, boolean, choice, number, several, text, whole
 from scalemark.catalog.knobs import KNOBS
 from scalemark.catalog.runners import RUNNERS
@@ -61,17 +62,23 @@ def share(value: Any) -> float:
 
 
 def _workload(value: Any) -> str:
-    return workload_named(text(value)).name
+    workload = workload_named(text(value))
+    if isinstance(workload, Script):
+        return Script(_script(workload.command)).name
+    return workload.name
 
 
 def _script(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError('must be a command in one string, such as "python train.py".')
+    shown = secrets.remember(value.strip())
     try:
-        words = Script(text(value)).words
+        words = Script(value).words
     except ValueError as error:
-        raise ValueError(f"must be a command, not {value!r}: {error}.") from None
+        raise ValueError(f"must be a command, not {shown!r}: {error}.") from None
     if not (words and words[0]) or "\0" in value:
-        raise ValueError(f"must be a command, not {value!r}.")
-    return str(value).strip()
+        raise ValueError(f"must be a command, not {shown!r}.")
+    return shown
 
 
 ARMS = ("single", "naive", "scaled", "split")

@@ -10,6 +10,7 @@ from typing import Any
 
 from scalemark.analysis.results import Result, results_of
 from scalemark.analysis.scaling import COLUMNS, frame_of
+from scalemark.catalog.secrets import MASK, hidden_bytes
 from scalemark.errors import UsageError
 from scalemark.report.extras import Extra, extras_of, stored_prediction
 from scalemark.report.history import History
@@ -29,7 +30,7 @@ def write_reports(
     folder: Path, run: Run, extras: Sequence[Extra] | None = None, history: History | None = None
 ) -> list[Result]:
     """Write every format into the folder, with its own extras unless others are given."""
-    outputs.refuse_foreign(folder, outputs.REPORTS)
+    outputs.refuse_foreign(folder, [*outputs.REPORTS, outputs.PLOTS])
     results = results_of(run)
     # First, so that the figures are saved whatever becomes of the drawing.
     _save(folder, "scaling.csv", as_csv(frame_of(results)))
@@ -37,6 +38,8 @@ def write_reports(
     predicted, stale = stored_prediction(folder, results)
     plots = section_plots(report.sections, predicted.outlooks if predicted else [])
     trends = [trend.plots for trend in history.trends] if history else []
+    if any(MASK in row.cell.workload for row in run.manifest.rows):
+        _remove_plots_with_secrets(folder)
     for plot in itertools.chain(*plots, *trends):
         _save(folder, plot.path, plot.svg)
     _save(folder, "scaling.md", as_markdown(report, plots, history, predicted))
@@ -49,6 +52,13 @@ def write_extras(folder: Path, extras: Sequence[Extra]) -> None:
     """The page alone, for a folder that holds no scaling run."""
     outputs.refuse_foreign(folder, [PAGE])
     _save(folder, PAGE, as_html(None, extras))
+
+
+def _remove_plots_with_secrets(folder: Path) -> None:
+    """A plot is named for its title, so a masked one would not replace it."""
+    for path in folder.glob(outputs.PLOTS):
+        if hidden_bytes(content := path.read_bytes()) != content:
+            path.unlink()
 
 
 def _save(folder: Path, name: str, text: str) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import base64
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from scalemark.analysis.diagnosis import Diagnosis
 from scalemark.analysis.equivalence import Verification
 from scalemark.analysis.results import Result
+from scalemark.catalog.workloads import masked_name
 from scalemark.errors import UsageError
 from scalemark.report import convergence, prediction, verification
 from scalemark.report.tables import Table
@@ -81,6 +82,7 @@ def _verification(path: Path) -> Extra:
 
 def _diagnosis(path: Path) -> Extra:
     found = read(path, Diagnosis)
+    found = replace(found, cell=replace(found.cell, workload=masked_name(found.cell.workload)))
     lines, remarks = list(waterfall_lines(found)), list(verdict_lines(found))
     return Extra("Diagnosis", found.device_type == "cpu", lines=lines, remarks=remarks)
 

@@ -14,7 +14,8 @@ from scalemark.catalog.workloads import OWN
 from scalemark.report.context import facts_of, method_of, notices_of
 from scalemark.report.gaps import Gap, gaps_of
 from scalemark.report.labels import conditions_of, grouped, label_of, size_of, title_of
-from scalemark.report.summary import next_step, summary_of
+from scalemark.report.next_step import next_step
+from scalemark.report.summary import summary_of
 from scalemark.report.tables import Table
 from scalemark.report.text import figure
 from scalemark.store.records import Run
@@ -82,7 +83,7 @@ def report_of(run: Run, results: list[Result], folder: str = "FOLDER") -> Report
         title=f"Scaling results: {run.manifest.suite}",
         notices=notices_of(run.manifest),
         summary=summary_of(run.manifest, list(zip(names, tables, strict=True))),
-        next_step=next_step(results, tables, shlex.quote(folder)),
+        next_step=next_step(results, tables, shlex.quote(folder), run.manifest.options),
         facts=facts_of(run.manifest),
         environment={**run.manifest.environment, "settings": run.manifest.settings},
         method=method_of(results),

@@ -47,7 +47,7 @@ def destination(sources: Sources, out: Path | None) -> Path:
     if (out / MANIFEST).exists() and not own:
         raise UsageError(f"{out} holds another run, whose report would be lost. Change --out.")
     names = outputs.REPORTS if sources.run else (outputs.PAGE,)
-    outputs.refuse_foreign(out, names)
+    outputs.refuse_foreign(out, [*names, outputs.PLOTS])
     if not (own and sources.run):
         for path in (out / name for name in names):
             if outputs.content_of(path) and not _is_replaced(path, sources, own):

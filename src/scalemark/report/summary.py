@@ -1,23 +1,19 @@
-"""A run in a few sentences, which can be read without the tables, and the command to run next."""
+"""A run in a few sentences, which can be read without the tables."""
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from scalemark.analysis.flags import ASYNCHRONOUS, COMPRESSED
 from scalemark.analysis.ranking import is_faster
-from scalemark.analysis.remarks import EFFICIENT, speedup_text, times, unit_of
-from scalemark.analysis.results import NOT_RUN, Result
-from scalemark.catalog.knobs import KNOBS
-from scalemark.catalog.workloads import OWN, SYNTHETIC, Script
-from scalemark.plan.cells import Cell
+from scalemark.analysis.remarks import speedup_text, times, unit_of
+from scalemark.analysis.results import Result
+from scalemark.catalog.workloads import SYNTHETIC
 from scalemark.report.labels import grouped
 from scalemark.report.text import figure
 from scalemark.store.records import Manifest
 from scalemark.text import counted
-from scalemark_runners.protocol import ScriptEnded
 
 # By the label of a runner, its measured rows from the fewest devices to the most.
 Series = Mapping[str, Sequence[Result]]
@@ -54,13 +50,13 @@ def _rate(result: Result) -> float:
     return result.rate.value if result.rate else 0
 
 
-def _ranked(series: Series) -> dict[str, Result]:
+def ranking_of(series: Series) -> dict[str, Result]:
     best = {label: found for label, rows in series.items() if (found := _best(rows))}
     return dict(sorted(best.items(), key=lambda pair: -_rate(pair[1])))
 
 
 def _sentences(series: Series) -> Iterator[str]:
-    ranked = _ranked(series)
+    ranked = ranking_of(series)
     if not ranked:
         yield "replicas shared devices, so these figures say nothing about scaling."
         return
@@ -98,69 +94,3 @@ def _sentences(series: Series) -> Iterator[str]:
 def _some(names: Sequence[str]) -> str:
     more = len(names) - MOST_RUNNERS
     return ", ".join(names[:MOST_RUNNERS]) + f" and {more} more" * (more > 0)
-
-
-def next_step(
-    results: Sequence[Result], tables: Sequence[Series], folder: str
-) -> tuple[str, str] | None:
-    """What to do, and the command or the options that do it."""
-    own = [result for result in results if not result.imported]
-    if failed := next((result for result in own if result.status == "failed"), None):
-        if ScriptEnded.LEAD in failed.reason:
-            return None
-        if failed.cell.is_script:
-            return "A cell failed. Check the script", f"scalemark audit {_script(failed.cell)}"
-        return "A cell failed. Read its log, and check the machine", "scalemark doctor"
-    if any(result.reason == NOT_RUN for result in own):
-        return "Finish the run, by repeating its command with", f"--resume --out {folder}"
-    leaders = [next(iter(ranked)) if (ranked := _ranked(series)) else "" for series in tables]
-    ends = [
-        [row for row in series[label] if row.gain][-1]
-        for series, label in zip(tables, leaders, strict=True)
-        if label
-    ]
-    scaled = [(row.gain.efficiency.value, row) for row in ends if row.gain and not row.is_baseline]
-    if not scaled:
-        return None
-    efficiency, worst = min(scaled, key=lambda pair: pair[0])
-    if round(efficiency, 2) < EFFICIENT and _can_be_diagnosed(worst):
-        options = " ".join(_options(worst.cell))
-        return f"Find where the lost {1 - efficiency:.0%} goes", f"scalemark diagnose {options}"
-    if worst.gain and worst.imported and efficiency < 0.5:
-        return "Find the cause, on the machine itself", "scalemark diagnose --script 'YOUR COMMAND'"
-    return "See what more devices would buy", f"scalemark predict {folder}"
-
-
-def _can_be_diagnosed(result: Result) -> bool:
-    own_ranks = len(result.launches[0].ranks) == result.cell.devices
-    in_pytorch = result.effective("framework").startswith("torch") and own_ranks
-    return not result.imported and (in_pytorch or not result.cell.is_script)
-
-
-def _script(cell: Cell) -> str:
-    return f"--script {shlex.quote(cell.workload.removeprefix(Script.PREFIX))}"
-
-
-def _options(cell: Cell) -> Iterator[str]:
-    if cell.is_script:
-        yield _script(cell)
-    else:
-        yield f"--workload {shlex.quote(cell.workload)} --runner {shlex.quote(cell.runner)}"
-    yield f"--devices {cell.devices}"
-    if cell.scaling == "strong" and cell.global_batch:
-        yield f"--global-batch {cell.global_batch}"
-    elif cell.per_device_batch and (not cell.is_script or "_batch}" in cell.workload):
-        yield f"--per-device-batch {cell.per_device_batch}"
-    if cell.data not in (SYNTHETIC, OWN.name):
-        yield f"--data {shlex.quote(cell.data)}"
-    if cell.device_type == "cpu":
-        yield "--device-type cpu"
-    if cell.nodes > 1:
-        yield f"--nnodes {cell.nodes} ..."
-    settings = cell.changed | ({} if cell.is_script else {"precision": cell.precision})
-    for name, value in settings.items():
-        on, _, off = KNOBS[name].option.partition("/")
-        if isinstance(value, bool):
-            yield on if value else off
-        elif (name, cell.device_type) != ("precision", "cpu") or value != "fp32":
-            yield f"{on} {shlex.quote(str(value))}"

@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
+from scalemark.catalog.secrets import masked
+from scalemark.catalog.workloads import Script, masked_name
 from scalemark.errors import UsageError
 from scalemark.store import folder as store
+from scalemark.store import outputs
+from scalemark.store.records import Manifest
 from scalemark_runners.protocol import FORMAT_VERSION
 from scalemark_runners.protocol.files import write_json
 
 INDEX = "baselines.json"
 COPIES = "baselines"
 LAST_GOOD, ANCHOR = "last good run", "anchor"
+# Any night may replace them.
+CONTENTS = store.Contents("baselines", (), replaces=(INDEX,))
+
+
+def name_for_script(states: Path, suite: str, command: str) -> str:
+    """Each script has baselines of its own, which a new token does not change."""
+    prefix, shown = f"{suite}-script-", masked(command)
+    name = prefix + hashlib.sha256(os.fsencode(shown)).hexdigest()[:8]
+    if shown == command or (states / name).exists():
+        return name
+    # Baselines that were stored with the token are in a folder that was named after it.
+    for state in sorted(states.glob("*-script-*"), key=os.path.getmtime, reverse=True):
+        with suppress(UsageError, KeyError):
+            rows = store.read(read(state)[LAST_GOOD] / store.MANIFEST, Manifest).rows
+            workloads = {masked_name(row.cell.workload) for row in rows}
+            if state.name.startswith(prefix) and workloads == {Script(shown.strip()).name}:
+                state.rename(states / name)
+                break
+    return name
 
 
 def read(state: Path) -> dict[str, Path]:
@@ -34,6 +60,6 @@ def keep(state: Path, night: Path, anchor: Path | None) -> None:
     names = {LAST_GOOD: copy.name, ANCHOR: (anchor or copy).name}
     # One atomic write switches both, so an interruption leaves the old ones whole.
     write_json(state / INDEX, {"format_version": FORMAT_VERSION, **names})
-    for folder in (state / COPIES).glob("[0-9]*-night*"):
+    for folder in state.glob(outputs.NIGHT_COPIES):
         if folder.name not in names.values():
             shutil.rmtree(folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from scalemark.errors import ScalemarkError, UsageError
-from scalemark.store import code, copies, outputs, soundness
+from scalemark.store import code, copies, masking, outputs, soundness
 from scalemark.store.records import Inputs, Launch, Manifest, Run
 from scalemark.text import harmless
 from scalemark_runners.protocol import FORMAT_VERSION
@@ -67,13 +68,17 @@ class Contents:
     names: tuple[str, ...]
     # The manifest from which the work can be taken up again, if it can.
     plan: str = ""
+    # What it may find there and replace, if scalemark wrote it: rows of `outputs.KINDS`.
+    replaces: tuple[str, ...] = ()
 
     def check(self, folder: Path, resume: bool = False) -> None:
         resumable = self.plan and (folder / self.plan).exists()
         paths = [folder / name for name in self.names]
-        taken = [path for path in paths if path.is_file() or any(path.glob("[!.]*"))]
+        taken = [path for path in paths if _is_taken(path)]
         taken = [path for path in taken if not outputs.is_rebuilt(path)]
-        outputs.refuse_foreign(folder, self.names)
+        # The others are records, which are never replaced unless they can be read as ours.
+        reports = [name for name in self.names if name in outputs.KINDS]
+        outputs.refuse_foreign(folder, [*reports, *self.replaces, outputs.LOCK])
         if taken and not (resume and resumable):
             remedy = "Pass --resume to finish it, or else choose" if resumable else "Choose"
             raise UsageError(
@@ -81,17 +86,25 @@ class Contents:
             )
 
 
-RUN = Contents("a run", (MANIFEST, LAUNCHES, *outputs.REPORTS), MANIFEST)
+def _is_taken(path: Path) -> bool:
+    return any(path.glob("[!.]*")) if path.is_dir() else os.path.lexists(path)
+
+
+RUN = Contents(
+    "a run", (MANIFEST, LAUNCHES, *outputs.REPORTS), MANIFEST, (outputs.PLOTS, outputs.RUN_LOGS)
+)
 
 
 @contextmanager
 def claimed(folder: Path, contents: Contents | None = None, resume: bool = False) -> Iterator[None]:
     """Hold the folder against other runs. The kernel lets go when this process ends."""
+    # Before the lock is made, since it vouches for the logs beside it.
+    outputs.refuse_foreign(folder, [*(contents.replaces if contents else ()), outputs.LOCK])
     with ExitStack() as stack:
         with _writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(FileLock(folder / ".lock", blocking=False))
+                stack.enter_context(FileLock(folder / outputs.LOCK, blocking=False))
             except Timeout:
                 message = f"another run is writing to {folder}. Choose another --out."
                 raise UsageError(message) from None
@@ -106,7 +119,9 @@ def begin(path: Path, manifest: Manifest) -> None:
         path.parent.mkdir(exist_ok=True)
         write_json(path, manifest, indent=1)
         return
-    stored = resumed = read(path, Manifest)
+    as_written = read(path, Manifest)
+    stored, trials = masking.masked_manifest(as_written)
+    resumed = stored
     if changes := stored.differences(manifest):
         raise UsageError(
             f"cannot resume {path.parent}, because this is not the same run: {'; '.join(changes)}. "
@@ -119,8 +134,27 @@ def begin(path: Path, manifest: Manifest) -> None:
         resumed = replace(resumed, inputs=manifest.inputs, notices=stored.notices + doubts)
     if stored.settings.get("within") is None and (within := manifest.settings.get("within")):
         resumed = replace(resumed, settings=stored.settings | {"within": within})
-    if resumed != stored:
+    resumed = replace(resumed, options=manifest.options)
+    # In this order, an interruption leaves every launch under a name that the manifest knows.
+    superseded = _save_masked_launches(path.parent, trials)
+    masking.mask_logs(path.parent / "logs", trials)
+    for file in superseded:
+        file.unlink()
+    if resumed != as_written:
         write_json(path, replace(resumed, format_version=FORMAT_VERSION), indent=1)
+
+
+def _save_masked_launches(folder: Path, trials: dict[str, str]) -> list[Path]:
+    """Save the launches of these trials under their new names, and give the old files."""
+    superseded = []
+    for path in launch_files(folder) if trials else ():
+        with suppress(Damaged):
+            launch = read(path, Launch)
+            if launch.trial in trials and path.name == launch.file:
+                launch = masking.masked_launch(launch, trials)
+                write_json(path.with_name(launch.file), launch)
+                superseded.append(path)
+    return superseded
 
 
 def edited_code(manifest: Manifest) -> str:
@@ -154,17 +188,19 @@ def read_run(folder: Path) -> Run:
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}, so it is not a run" if folder.is_dir() else "is not a folder"
         raise UsageError(f"{folder} {problem}. Give the folder that `scalemark run` wrote.")
-    manifest = read(folder / MANIFEST, Manifest)
+    manifest, trials = masking.masked_manifest(read(folder / MANIFEST, Manifest))
     launches, left_out = {}, []
     for path in launch_files(folder):
         try:
-            launches[path] = read(path, Launch)
+            launch = read(path, Launch)
+            launch = replace(launch, log=masking.starred(launch.log, trials))
+            launches[path] = masking.masked_launch(launch, trials)
         except Damaged as error:
             left_out.append(str(error).replace(str(path), f"{LAUNCHES}/{path.name}"))
     for path, why in copies.impostors(manifest, launches).items():
         del launches[path]
         left_out.append(f"{LAUNCHES}/{path.name} {why}.")
-    left_out = [harmless(f"{fault} It is left out.") for fault in left_out]
+    left_out = [harmless(f"{masking.starred(fault, trials)} It is left out.") for fault in left_out]
     for sentence in left_out:
         log.warning("%s/%s", folder, sentence)
     manifest = replace(manifest, notices=manifest.notices + left_out)

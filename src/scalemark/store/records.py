@@ -110,6 +110,9 @@ class Manifest:
     id: str = ""
     # None in imports and in format 1.
     inputs: Inputs | None = None
+    # The options that are no settings, such as --python, for the next command to repeat.
+    # A switch has no values.
+    options: dict[str, list[str]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
     def differences(self, other: Manifest) -> list[str]:

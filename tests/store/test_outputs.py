@@ -1,0 +1,105 @@
+"""No command replaces a file that is not its own output."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from scalemark.cli.app import app
+from scalemark.errors import UsageError
+from scalemark.store import outputs
+
+STORED = Path(__file__).parents[1] / "stored"
+SCRIPT = ["--script", "sh t.sh", "--device-type", "cpu"]
+PLOT = "plots/loss-20240101.svg"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(STORED / "format-2", "run")
+    Path("out").mkdir()
+
+
+def refusal(*words):
+    error = CliRunner().invoke(app, list(words)).exception
+    return str(error) if isinstance(error, UsageError) else ""
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        *((["run", *SCRIPT], name) for name in ("run.json", "scaling.md", PLOT, "logs", ".lock")),
+        *((["audit", *SCRIPT], name) for name in ("audit.json", "logs/audit-2/script.log")),
+        *((["diagnose", *SCRIPT], name) for name in ("diagnose.md", "trace-rank0.json")),
+        *((["converge"], name) for name in ("convergence.png", "convergence/notes.txt")),
+        *((["report", "run"], name) for name in ("report.html", "scaling.csv", PLOT, "plots")),
+        *((["import", "run/scaling.csv"], name) for name in ("run.json", "scaling.csv", PLOT)),
+        (["predict", "run"], "predict.json"),
+        (["verify"], "verify.json"),
+        (["doctor"], "doctor.json"),
+        (["nightly"], "verify.json"),
+    ],
+)
+def test_a_users_file_in_the_way_is_named_and_kept(command, name):
+    path = Path("out", name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text('{"format_version": 2, "findings": "mine"}')
+    before = files()
+    assert Path(name).parts[0] in refusal(*command, "--out", "out")
+    assert files().items() >= before.items()
+
+
+def test_accepting_a_night_keeps_a_users_baselines_file():
+    Path("out/baselines.json").write_text("mine")
+    assert "baselines.json" in refusal("nightly", "--state", "out", "--accept")
+
+
+def test_a_report_leaves_other_files_alone_and_can_be_repeated():
+    Path("out/plots").mkdir()
+    theirs = {Path("out", name): b"mine" for name in ("report.md", "results.csv", "plots/a.svg")}
+    for path, content in theirs.items():
+        path.write_bytes(content)
+    for _ in range(2):
+        assert not refusal("predict", "run", "--out", "out")
+    assert files().items() >= theirs.items() and Path("out/report.html").exists()
+
+
+@pytest.mark.parametrize("target", ["nowhere", "../run/scaling.csv"])
+def test_a_link_in_an_output_folder_is_kept(target):
+    Path("out/scaling.csv").symlink_to(target)
+    assert "scaling.csv is a link" in refusal("report", "run", "--out", "out")
+
+
+def test_compare_replaces_only_its_own_file_of_the_same_kind():
+    compare = "compare", "run", "run"
+    for _ in range(2):
+        assert not refusal(*compare, "--markdown", "a.md", "--junit", "a.xml")
+    Path("link").symlink_to("run/run.json")
+    Path("notes.md").write_text(Path("a.md").read_text() + "\nMy notes.\n")
+    before = files()
+    for name in "run/run.json", "run/scaling.csv", "link", "a.xml", "notes.md", "out":
+        assert name in refusal(*compare, "--markdown", name)
+    assert "a.md" in refusal(*compare, "--markdown", "new.md", "--junit", "a.md")
+    assert "both name" in refusal(*compare, "--markdown", "new", "--junit", "./new")
+    assert files() == before
+
+
+def test_compare_fills_an_empty_file():
+    Path("summary").touch()
+    assert not refusal("compare", "run", "run", "--markdown", "summary")
+    assert Path("summary").read_text().startswith("## run against run")
+
+
+def test_the_outputs_of_earlier_releases_are_known_and_not_taken_for_each_other():
+    example = Path(__file__).parents[2] / "results/example"
+    for stored in example, *STORED.iterdir():
+        outputs.refuse_foreign(stored, [name for name in outputs.KINDS if "logs" not in name])
+    shutil.copy(STORED / "format-1-extras/convergence.json", "out/verify.json")
+    with pytest.raises(UsageError, match=r"verify\.json"):
+        outputs.refuse_foreign(Path("out"), ["verify.json"])
