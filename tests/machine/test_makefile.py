@@ -1,4 +1,5 @@
 import shlex
+import shutil
 import subprocess
 from os import environ
 from pathlib import Path
@@ -20,6 +21,13 @@ def test_bench_hands_over_an_awkward_path_as_one_word():
     path = "/my data/it's $HOME, (really)"
     words = arguments_of("bench", "GPUS=8", f"DATA={path}", "ARGS=--repeats 2")
     assert words == ["run", "default", "--devices", "8", "--data", path, "--repeats", "2"]
+
+
+@pytest.mark.parametrize("target", ["bench", "nightly"])
+def test_make_does_not_echo_a_script(target, tmp_path):
+    (tmp_path / "scalemark").symlink_to(shutil.which("true"))
+    command = ["make", target, "READY=", f"BIN={tmp_path}", "SCRIPT=python t.py --token abc123"]
+    assert b"abc123" not in subprocess.check_output(command, cwd=Path(__file__).parents[2])
 
 
 @pytest.mark.parametrize("target", ["bench", "nightly"])

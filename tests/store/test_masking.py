@@ -1,5 +1,7 @@
 """Runs that were stored with a token in their command."""
 
+from dataclasses import replace
+
 import pytest
 
 from scalemark import load_run
@@ -19,7 +21,11 @@ COMMAND = "python t.py --hub-token {}"
 def run_with(token):
     name = f"script: {COMMAND.format(token)}"
     one, two = (cell(n, "script", workload=name) for n in (1, 2))
-    parts = measured(one, 100, 101, 99), failed(two, f"bad {token}", f"logs/{two.slug}_r0/a.log")
+    log = f"logs/{two.trial.slug}_r0/a.log"
+    parts = []
+    for row, launches in measured(one, 100, 101, 99), failed(two, f"bad {token}", log):
+        trial = row.cell.trial.slug
+        parts.append((replace(row, trial=trial), [replace(e, trial=trial) for e in launches]))
     return run_of(*parts, repeats=3, settings={"workloads": [name]}, id="id")
 
 

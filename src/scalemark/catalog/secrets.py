@@ -54,7 +54,7 @@ KNOWN_FORMS = (
 )
 # Within one word: a URL's query, a list with commas, JSON or a header.
 INNER_SETTING = re.compile(
-    r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']: ?|: )"""
+    r"""(?<![\w.-])(?P<name>[\w.-]+)(?:=|["']: ?|: (?:Bearer |Basic |[Tt]oken )?)"""
     r"""(?=(?P<secret>"[^"]*"|'[^']*'|[^\s&,;"'}]+))"""
 )
 SETTING = re.compile(r"(?P<name>[-+~]*[\w./-]+)=(?P<value>.*)", re.DOTALL)
