@@ -1,10 +1,8 @@
 import shlex
-from pathlib import Path
 
 import pytest
 
 from scalemark.analysis.results import results_of
-from scalemark.cli.run import request_of
 from scalemark.report.build import write_reports
 from scalemark.report.model import report_of
 from scalemark.report.terminal import lines_of
@@ -84,11 +82,11 @@ def test_the_next_command_keeps_the_runs_options(works):
         parts = [measured(cell(n, "script", **script), 100, rank=rank) for n in (1, 2)]
     advice, command = report(*parts, options=options).next_step
     _, name, *words = shlex.split(command)
-    request = request_of(words)
     assert name == ("diagnose" if works else "audit") and "your secret" in advice
-    assert (request.python, request.in_place) == ("/my env/python", True)
-    assert (request.writable, request.flags["per_device_batch"]) == ((Path("/a"), Path("/b")), 32)
-    check(command)
+    assert shlex.join(words[2:]) == (
+        "--devices 2 --per-device-batch 32 --device-type cpu --python '/my env/python' "
+        "--in-place --writable /a --writable /b"
+    )
 
 
 def test_a_script_that_only_ended_early_is_not_sent_to_audit():

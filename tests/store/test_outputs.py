@@ -1,5 +1,7 @@
 """No command replaces a file that is not its own output."""
 
+import errno
+import fcntl
 import shutil
 from pathlib import Path
 
@@ -7,8 +9,10 @@ import pytest
 from typer.testing import CliRunner
 
 from scalemark.cli.app import app
+from scalemark.commands import audit
 from scalemark.errors import UsageError
 from scalemark.store import outputs
+from scalemark.store.folder import claimed
 
 STORED = Path(__file__).parents[1] / "stored"
 SCRIPT = ["--script", "sh t.sh", "--device-type", "cpu"]
@@ -53,6 +57,22 @@ def test_a_users_file_in_the_way_is_named_and_kept(command, name):
     before = files()
     assert Path(name).parts[0] in refusal(*command, "--out", "out")
     assert files().items() >= before.items()
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_a_command_that_failed_may_replace_its_logs(monkeypatch, has_locks):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
+    log = Path("out/logs/audit-2/script.log")
+    for text in "first", "second":
+        with claimed(Path("out"), audit.CONTENTS):
+            log.parent.mkdir(parents=True, exist_ok=True)
+            log.write_text(text)
+    assert log.read_text() == "second"
 
 
 def test_accepting_a_night_keeps_a_users_baselines_file():

@@ -103,6 +103,7 @@ def claimed(folder: Path, contents: Contents | None = None, resume: bool = False
     with ExitStack() as stack:
         with _writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(_mark_as_used, folder)
             try:
                 stack.enter_context(FileLock(folder / outputs.LOCK, blocking=False))
             except Timeout:
@@ -111,6 +112,12 @@ def claimed(folder: Path, contents: Contents | None = None, resume: bool = False
         if contents:
             contents.check(folder, resume)
         yield
+
+
+def _mark_as_used(folder: Path) -> None:
+    if not (folder / outputs.LOCK).exists():
+        with suppress(OSError):
+            (folder / outputs.USED).touch()
 
 
 def begin(path: Path, manifest: Manifest) -> None:

@@ -19,13 +19,13 @@ from scalemark.errors import UsageError
 class Kind:
     # A pattern that the start of every such file holds.
     sign: bytes = b""
-    # For a file whose content proves nothing: something of ours in the folder, made before it.
-    witness: str = ""
+    # For a file whose content proves nothing: things of ours in the folder. One is enough.
+    witnesses: tuple[str, ...] = ()
 
     def describes(self, path: Path, folder: Path) -> bool:
         if self.sign and re.search(self.sign, content_of(path, SIGN_BYTES)):
             return True
-        return bool(self.witness) and any(folder.glob(self.witness))
+        return any(any(folder.glob(witness)) for witness in self.witnesses)
 
 
 def _json(first: str, later: str) -> Kind:
@@ -33,8 +33,15 @@ def _json(first: str, later: str) -> Kind:
     return Kind(rf'(?s)\A\{{\s*("format_version": \d+,\s*)?"{first}": .*"{later}": '.encode())
 
 
+def _logs(record: str) -> Kind:
+    """A command that failed leaves logs and no record."""
+    return Kind(witnesses=(record, LOCK, USED))
+
+
 SIGN_BYTES = 1 << 22
 LOCK = ".lock"
+# Left instead on a file system where a lock is a file that is removed again.
+USED = ".scalemark"
 PAGE = "report.html"
 PLOTS = f"plots/*-{'[0-9a-f]' * 8}*.svg"
 RUN_LOGS = f"logs/*_{'[0-9a-f]' * 8}_r*/*.log"
@@ -58,20 +65,22 @@ KINDS = {
     "audit.json": _json("script", "unchecked"),
     "diagnose.json": Kind(rb'(?s)\A\{.*"ideal_ms": .*"advice": '),
     "diagnose.md": Kind(rb"\A## Diagnosis: "),
-    TRACES: Kind(witness="logs/diagnose"),
+    TRACES: Kind(witnesses=("logs/diagnose",)),
     "convergence.csv": Kind(rb"\Aworkload,runner,arm,seed,"),
     "convergence.json": _json("device_type", "caption"),
     "convergence.md": Kind(rb"\A## Convergence\r?\n\r?\n\*\*\d+ epochs? "),
-    "convergence.png": Kind(witness="convergence.json"),
+    "convergence.png": Kind(witnesses=("convergence.json",)),
     "summary.md": Kind(rb"\A# Nightly (passed|failed|undecided)\r?\n"),
     "compare.json": Kind(rb'\A\{\s*"Against the '),
     "compare.xml": Kind(JUNIT_SIGN % b"Against the "),
-    RUN_LOGS: Kind(witness="run.json"),
-    "baselines.json": Kind(rb'"last good run": ', witness=NIGHT_COPIES),
-    **{
-        f"logs/{name}/*.log": Kind(witness=LOCK)
-        for name in ("audit-*", "diagnose", "doctor", "verify/*")
-    },
+    "baselines.json": Kind(rb'"last good run": ', witnesses=(NIGHT_COPIES,)),
+    RUN_LOGS: _logs("run.json"),
+    "logs/audit-*/*.log": _logs("audit.json"),
+    "logs/diagnose/*.log": _logs("diagnose.json"),
+    "logs/doctor/*.log": _logs("doctor.json"),
+    "logs/verify/*/*.log": _logs("verify.json"),
+    # Empty, or else it starts with the number of the process that holds it.
+    LOCK: Kind(rb"\A\d+\n"),
 }
 # These go wherever the user says. Text below the table is the user's own.
 COMPARISON_MARKDOWN = Kind(
