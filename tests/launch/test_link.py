@@ -125,6 +125,25 @@ def test_a_node_does_not_join_what_is_not_node_0(pool, said, monkeypatch):
             second.result()
 
 
+def test_more_ranks_than_handshakes_all_join_at_once(pool, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_HANDSHAKES", 2)
+
+    def echo(connection):
+        line = lines.Line(connection)
+        line.send(line.receive())
+
+    def rank(number):
+        line = lines.join(HOST, port, "key")
+        line.send(number)
+        return line.receive()
+
+    listening = socket.create_server((HOST, 0))
+    port = listening.getsockname()[1]
+    answers = pool.map(rank, range(16), timeout=60)
+    with closing(lines.Listener(listening, "key", echo)):
+        assert list(answers) == list(range(16))
+
+
 def test_training_never_listens_on_every_interface(pool, monkeypatch):
     """Node 0 is given the wildcard address. Its socket only says so, and stays on loopback."""
 

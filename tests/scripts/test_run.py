@@ -2,14 +2,16 @@
 
 import json
 import signal
+import socket
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from scalemark.machine.cpus import usable_cores
-from tests.watching import free_port, node, rows
+from tests.watching import free_port, node, role, rows, until
 
 TORCHRUN = "python -m torch.distributed.run --standalone --local-addr 127.0.0.1"
 
@@ -196,6 +198,11 @@ def test_a_script_spans_two_nodes(scripts):
     options = "--script", f"{sys.executable} train.py", "--device-type", "cpu", "--out", "run"
     timing, port = ("--repeats", 1, "--warmup", 2, "--steps", 6, "--devices", "2,"), free_port()
     both = [scripts.scalemark.start("run", *options, *timing, *node(r, port)) for r in (0, 1)]
+    conductor = until(lambda: role(both[0], "script"))
+    job = json.loads(Path(conductor.cmdline()[-1]).read_bytes())["job"]
+    # A caller with no key does not pass for a rank.
+    with socket.create_connection(("127.0.0.1", job["seat"]["store_port"])) as stranger:
+        stranger.sendall(b'{"answer": {"rank": 1}}\n')
     for process in both:
         scripts.scalemark.finish(process)
     (row,) = rows(scripts.folder / "run")

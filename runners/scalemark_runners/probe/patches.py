@@ -34,8 +34,8 @@ def apply(watcher: Any) -> None:
         vars(tell).update({name: torch.compiler.disable(fn) for name, fn in vars(tell).items()})
 
     after_import("torch._dynamo", hide_from_compiler)
-    if watcher.briefing.loopback_port and torch.distributed.is_available():
-        _keep_store_on_loopback(watcher.briefing.loopback_port)
+    if watcher.briefing.store_port and torch.distributed.is_available():
+        _keep_store_at(watcher.briefing.host, watcher.briefing.store_port)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -106,16 +106,18 @@ def _watch_optimizers(tell: Any) -> None:
     wrap(torch.amp.GradScaler, "step", scaled)
 
 
-def _keep_store_on_loopback(port: int) -> None:
+def _keep_store_at(host: str, port: int) -> None:
     """Left to itself, the store behind env:// listens on every interface."""
     module: Any = sys.modules["torch.distributed.rendezvous"]
     original = module.TCPStore
     held: list[Any] = []
 
     def store(*args: Any, **kwargs: Any) -> Any:
+        # On several nodes, a script may have chosen another of node 0's addresses.
+        ours = kwargs.get("port") == port and host in (LOOPBACK, kwargs.get("host_name"))
         # A second one shares the first's server.
-        if kwargs.get("is_master") and kwargs.get("port") == port and not held:
-            kwargs["master_listen_fd"] = socket.create_server((LOOPBACK, port)).detach()
+        if kwargs.get("is_master") and ours and not held:
+            kwargs["master_listen_fd"] = socket.create_server((host, port)).detach()
             held.append(original(*args, **kwargs))
             return held[0]
         return original(*args, **kwargs)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
-import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 from scalemark_runners import pulse
 from scalemark_runners.protocol import Fault, script_fault_path
 from scalemark_runners.protocol.files import write_json
-from scalemark_runners.protocol.lines import Line
+from scalemark_runners.protocol.lines import Line, join
 from scalemark_runners.protocol.scripts import Briefing, Member, Step, Stretch, Weights
 from scalemark_runners.protocol.tasks import Anatomy
 
@@ -158,7 +157,7 @@ class Watcher(ABC):
         pulse.note_updates(self._made)
         # Scripts use SIGUSR1 to save and stop.
         faulthandler.register(signal.SIGRTMAX, 2)
-        self.line = Line(socket.create_connection((self.briefing.host, self.briefing.port)))
+        self.line = join(self.briefing.host, self.briefing.port, self.briefing.key)
         return self.describe()
 
     def _settled(self, step: Pending) -> Step:

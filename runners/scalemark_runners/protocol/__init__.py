@@ -106,6 +106,8 @@ class Seat:
     store_port: int = 0
     # A socket that already listens there.
     store_fd: int | None = None
+    # What a script's conductor, which listens there instead, asks its callers to prove.
+    key: str = ""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -20,6 +20,12 @@ from typing import Any
 HANDSHAKE_SECONDS = 30
 # Beyond this the oldest is dropped, so that silent callers cannot use up threads or descriptors.
 MAX_HANDSHAKES = 64
+# Sent once a caller can no longer be dropped.
+ADMITTED = b"\n"
+
+
+class NoHandshake(ConnectionError):
+    """The other end hung up, stayed silent, or is another program."""
 
 
 class Line:
@@ -45,11 +51,23 @@ def call(host: str, port: int, key: str, seconds: float = HANDSHAKE_SECONDS) -> 
     """Connect to a `Listener`. Raises AuthenticationError if it has another key, else OSError."""
     connection = socket.create_connection((host, port), seconds)
     try:
-        _handshake(connection, key, (answer_challenge, deliver_challenge), seconds)
+        with _handshake(connection, seconds) as channel:
+            answer_challenge(channel, key.encode())
+            deliver_challenge(channel, key.encode())
+            if connection.recv(1) != ADMITTED:
+                raise EOFError
     except BaseException:
         connection.close()
         raise
     return connection
+
+
+def join(host: str, port: int, key: str) -> Line:
+    """Call until admitted. The listener may be slow to start, or busy with many ranks at once."""
+    while True:
+        with suppress(NoHandshake):
+            return Line(call(host, port, key))
+        time.sleep(0.1)
 
 
 class Listener:
@@ -82,9 +100,10 @@ class Listener:
     def _check(self, connection: socket.socket, host: str) -> None:
         proven = False
         try:
-            # It answers no challenge first, or a caller could have it solve its own.
-            steps = deliver_challenge, answer_challenge
-            _handshake(connection, self._key, steps, HANDSHAKE_SECONDS)
+            with _handshake(connection, HANDSHAKE_SECONDS) as channel:
+                # In the other order, a caller could have its challenge answered here.
+                deliver_challenge(channel, self._key.encode())
+                answer_challenge(channel, self._key.encode())
             proven = True
         except AuthenticationError:
             self.refused = host
@@ -95,6 +114,8 @@ class Listener:
             if not dropped:
                 self._unproven.remove(connection)
         if proven and not dropped:
+            with suppress(OSError):
+                connection.sendall(ADMITTED)
             self._admit(connection)
         else:
             connection.close()
@@ -108,9 +129,8 @@ class Listener:
         self._listening.close()
 
 
-def _handshake(
-    connection: socket.socket, key: str, steps: tuple[Callable[..., None], ...], seconds: float
-) -> None:
+@contextmanager
+def _handshake(connection: socket.socket, seconds: float) -> Iterator[Any]:
     # The library reads the descriptor itself, so a socket's own timeout would not apply.
     connection.settimeout(None)
     limit = threading.Timer(seconds, _hang_up, [connection])
@@ -118,11 +138,10 @@ def _handshake(
     limit.start()
     try:
         with Connection(os.dup(connection.fileno())) as channel:
-            for step in steps:
-                step(channel, key.encode())
+            yield channel
     # Before Python 3.12, a malformed challenge fails an assertion.
     except (OSError, EOFError, AssertionError):
-        raise ConnectionError("what answers there is not scalemark") from None
+        raise NoHandshake("what answers there is not scalemark") from None
     finally:
         limit.cancel()
 

@@ -18,11 +18,12 @@ class Briefing:
     purpose: str
     # The conductor's on this node. The probe leaves its pulse and its faults beside it.
     job_path: str
-    # Where node 0's conductor listens.
+    # Where node 0's conductor listens, and the key that it asks for.
     host: str
     port: int
-    # The port of the script's own store, if that is to listen on loopback only.
-    loopback_port: int | None = None
+    key: str
+    # The port of the script's own store, which is to listen at `host` only.
+    store_port: int | None = None
     # Where an audit's two launches leave tensors for each other.
     folder: str = ""
 

@@ -18,13 +18,12 @@ from typing import Any, TypeVar
 from scalemark_runners import pulse
 from scalemark_runners.protocol import InputError, Job
 from scalemark_runners.protocol.files import decode
-from scalemark_runners.protocol.lines import Line
+from scalemark_runners.protocol.lines import Line, Listener, join
 from scalemark_runners.protocol.scripts import Briefing, Member, Stretch
 from scalemark_runners.script.processes import Copies
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
-LOOPBACK = "127.0.0.1"
 UNEXPECTED = (
     "more processes train than were expected. If the script starts its own ranks, give it "
     "their number with {devices}, and have them join one process group"
@@ -48,16 +47,11 @@ class Ensemble:
         self._followers: list[Line] = []
         self._inbox: queue.SimpleQueue[tuple[Line, Any]] = queue.SimpleQueue()
         listener = socket.socket(fileno=job.seat.store_fd)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        Listener(listener, job.seat.key, lambda connection: self._listen(Line(connection)))
 
     @property
     def updates(self) -> int:
         return pulse.updates()
-
-    def _accept(self, listener: socket.socket) -> None:
-        while True:
-            line = Line(listener.accept()[0])
-            threading.Thread(target=self._listen, args=(line,), daemon=True).start()
 
     def _listen(self, line: Line) -> None:
         message = line.receive()
@@ -149,15 +143,14 @@ def conduct(
     assert command
     leader = None
     if seat.rank:
-        leader = Line(socket.create_connection((seat.store_host, seat.store_port)))
+        leader = join(seat.store_host, seat.store_port, seat.key)
         leader.send("follower")
         port = leader.receive()
     else:
         with socket.create_server((seat.store_host, 0)) as unused:
             port = unused.getsockname()[1]
-    private = port if seat.store_host == LOOPBACK else None
-    where = seat.store_host, seat.store_port
-    copies = Copies(command, Briefing(purpose, str(pulse.job_path), *where, private, folder), port)
+    where = seat.store_host, seat.store_port, seat.key
+    copies = Copies(command, Briefing(purpose, str(pulse.job_path), *where, port, folder), port)
     try:
         copies.start()
         if leader:

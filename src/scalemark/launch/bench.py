@@ -173,8 +173,8 @@ class Bench:
         own: Outcome[Result] = Outcome()
         try:
             with _meeting(cell, link.address if cell.nodes > 1 else LOOPBACK) as meeting:
-                host, port = link.gather([meeting.host, meeting.port])[0]
-                meeting = replace(meeting, host=host, port=port, node_rank=link.nodes.rank)
+                host, port, key = link.gather([meeting.host, meeting.port, meeting.key])[0]
+                meeting = replace(meeting, host=host, port=port, key=key, node_rank=link.nodes.rank)
                 if link.nodes.rank < cell.nodes:
                     own = run(meeting, cluster.watcher(link) if cell.nodes > 1 else bool)
             return cluster.combine(link, task, own, logs)

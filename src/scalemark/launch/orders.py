@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scalemark.catalog.hardware import Interpreter
@@ -31,6 +32,8 @@ class Rendezvous:
     node_rank: int = 0
     own_address: str = LOOPBACK
     interface: str = "lo"
+    # For this launch alone, since a user's script gets it.
+    key: str = field(default_factory=secrets.token_hex)
 
 
 @dataclass(frozen=True)

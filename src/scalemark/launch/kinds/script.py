@@ -46,6 +46,7 @@ def orders(crew: Crew) -> list[Order]:
         store_host=meeting.host,
         store_port=meeting.port,
         store_fd=None if meeting.node_rank else meeting.descriptor,
+        key=meeting.key,
     )
     job = replace(crew.job, seat=seat, command=Command(words, copies, [s.cores for s in seats]))
     return [Order("script", Path(sys.executable), job, crew.task, variables, conducts=True)]
