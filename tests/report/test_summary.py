@@ -89,6 +89,13 @@ def test_the_next_command_keeps_the_runs_options(works):
     )
 
 
+def test_the_next_command_has_the_programs_path_if_its_name_is_not_enough(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("sys.argv", [".venv/bin/scalemark", "run"])
+    *_, (line, _) = lines_of(report(*series("torch-ddp", 100, 190)), 80)
+    assert line == "  .venv/bin/scalemark predict 'my run'"
+
+
 def test_a_script_that_only_ended_early_is_not_sent_to_audit():
     script = cell(2, "script", workload="script: python a.py")
     assert report(failed(script, f"script: {ScriptEnded(7, '')}", "log")).next_step is None

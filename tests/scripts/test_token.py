@@ -1,5 +1,8 @@
 """A token in a real script's command reaches the script, and nothing else."""
 
+import json
+import sys
+
 ECHO = """import sys
 *sys.argv, _, token = sys.argv
 print("logging in with", [token])
@@ -19,3 +22,5 @@ def test_a_run_that_failed_on_its_token_is_resumed_with_a_new_one(scripts):
         stored = [f"{p}\n{p.read_text()}" for p in out.rglob("*") if p.is_file()]
         everything = "\n".join([*stored, scripts.last.stdout, scripts.last.stderr])
         assert token not in everything and "logging in with ['***']" in everything
+        kept = json.loads((out / "run.json").read_text())["options"]
+        assert kept == {"--python": [sys.executable]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ def print_json(value: Any) -> None:
 
 def finish(complaints: Sequence[str], unfinished: Path | None = None) -> None:
     if unfinished:
-        say(f"Interrupted. To go on, repeat the command with --resume --out {unfinished}")
+        folder = shlex.quote(str(unfinished))
+        say(f"Interrupted. To go on, repeat the command with --resume --out {folder}")
         raise typer.Exit(INTERRUPTED)
     for complaint in complaints:
         say(complaint)

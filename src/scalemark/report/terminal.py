@@ -6,8 +6,12 @@ Lines are laid out here: Rich's tables cut figures short to fit, and are slow on
 from __future__ import annotations
 
 import re
+import shlex
+import shutil
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -148,7 +152,15 @@ def _spaced_lines(report: Report, width: int) -> Iterator[Styled]:
     if report.next_step:
         yield f"Next: {report.next_step[0]}:", "bold"
         # Not wrapped, so that it can be copied.
-        yield f"  {one_line(report.next_step[1])}", ""
+        yield f"  {one_line(_runnable(report.next_step[1]))}", ""
+
+
+def _runnable(command: str) -> str:
+    """After `make bench`, the environment is not active, so the program needs its path."""
+    name, _, arguments = command.partition(" ")
+    if Path(sys.argv[0]).name == name and not shutil.which(name):
+        return f"{shlex.quote(sys.argv[0])} {arguments}"
+    return command
 
 
 def side_by_side(table: Table, width: int) -> Iterator[Styled]:

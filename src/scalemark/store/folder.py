@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -177,7 +178,8 @@ def save_launch(folder: Path, launch: Launch) -> None:
         if edited := edited_code(manifest):
             raise ScalemarkError(
                 f"{edited} changed during the run, so the last launch was not kept. Undo the "
-                f"change and repeat the command with --resume --out {folder}, or start a new run."
+                f"change and repeat the command with --resume --out {shlex.quote(str(folder))}, "
+                "or start a new run."
             )
         launch = replace(launch, run=manifest.id)
     (folder / LAUNCHES).mkdir(exist_ok=True)
