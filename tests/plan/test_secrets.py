@@ -94,6 +94,11 @@ def test_a_malformed_command_is_not_repeated_with_its_secret(script):
     assert "abc123" not in str(raised.value)
 
 
+def test_a_message_that_was_cut_inside_a_secret_is_masked():
+    workload_of("python t.py --token a-rather-long-token")
+    assert secrets.hidden("refused: a-rather-lo") == "refused: ***"
+
+
 def test_a_log_is_masked_however_its_bytes_arrive(monkeypatch):
     class ByteByByte(io.BytesIO):
         def read(self, size):

@@ -95,6 +95,10 @@ def hidden(text: str) -> str:
     for value in sorted(_values.copy(), key=len, reverse=True):
         if len(value) >= DISTINCT_LENGTH:
             text = text.replace(value, MASK)
+            # A long message is cut short, perhaps in the middle of a secret.
+            start = text.rfind(value[:DISTINCT_LENGTH])
+            if start >= 0 and value.startswith(text[start:]):
+                text = text[:start] + MASK
         elif value in text:
             text = re.sub(rf"(?<![\w.]){re.escape(value)}(?!\w|\.\d)", MASK, text)
     for form in KNOWN_FORMS:
