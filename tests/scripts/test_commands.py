@@ -6,6 +6,7 @@ import pytest
 
 from scalemark.catalog.workloads import Script
 from scalemark.errors import UsageError
+from scalemark.plan import accelerate
 from scalemark.plan.commands import check_command
 from scalemark.plan.suite import load_suite
 
@@ -29,6 +30,21 @@ def test_a_command_that_cannot_work_is_refused_with_its_cure(command, message):
     with pytest.raises(UsageError) as refusal:
         check_command(Script(command), sys.executable)
     assert message in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "devices", "device_type", "started"),
+    [
+        ("--multi_gpu t.py --multi_gpu", 1, "cuda", "t.py --multi_gpu"),
+        ("--multi_gpu t.py", 2, "cuda", "--multi_gpu t.py"),
+        ("--config_file fsdp.yaml t.py", 2, "cuda", "--config_file fsdp.yaml t.py"),
+        ("--cpu -m train --cpu", 2, "cpu", "--multi_gpu -m train --cpu"),
+        ("--use-deepspeed t.py", 2, "cpu", "--use-deepspeed t.py"),
+    ],
+)
+def test_accelerate_launch_is_fitted_to_the_devices(given, devices, device_type, started):
+    words = accelerate.fitted(f"accelerate launch {given}".split(), devices, device_type)
+    assert " ".join(words) == f"accelerate launch {started}"
 
 
 def test_only_our_placeholders_are_filled_and_words_stay_words():

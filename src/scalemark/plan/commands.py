@@ -19,6 +19,7 @@ LAUNCHERS = {
     "torch.distributed.run": ("--nproc-per-node", "--nproc_per_node"),
     "torch.distributed.launch": ("--nproc-per-node", "--nproc_per_node"),
     "accelerate": ("--num_processes", "--num-processes"),
+    "accelerate-launch": ("--num_processes", "--num-processes"),
     "accelerate.commands.launch": ("--num_processes", "--num-processes"),
     "deepspeed": ("--num_gpus",),
     "horovodrun": ("-np", "--num-proc"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from scalemark.catalog.workloads import Script, workload_named
 from scalemark.launch.child import Order
 from scalemark.launch.orders import Crew
+from scalemark.plan import accelerate
 from scalemark.plan.cells import Cell
 from scalemark_runners.protocol import Command
 
@@ -28,6 +29,7 @@ def check(cell: Cell) -> Iterator[str]:
 def orders(crew: Crew) -> list[Order]:
     cell, meeting, seats, script = crew.cell, crew.meeting, crew.seats, _script(crew.cell)
     words = script.filled(cell.devices, cell.per_device_batch, cell.global_batch)
+    words = accelerate.fitted(words, cell.devices, cell.device_type)
     variables = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
     if (python := crew.interpreter.python).name:
         variables["PATH"] = os.pathsep.join([str(python.parent), variables.get("PATH", "")])
@@ -36,6 +38,7 @@ def orders(crew: Crew) -> list[Order]:
     defaults = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", "NCCL_DEBUG": "WARN"}
     defaults |= {"GLOO_SOCKET_IFNAME": meeting.interface}
     defaults |= {"NCCL_SOCKET_IFNAME": f"={meeting.interface}"}
+    defaults |= _for_libraries(cell)
     variables = defaults | variables | {"CUDA_VISIBLE_DEVICES": ",".join(crew.placement.gpu_uuids)}
     copies = [{}] if script.starts_ranks else [_as_torchrun(crew, n) for n in range(len(seats))]
     seat = replace(
@@ -56,6 +59,18 @@ def _script(cell: Cell) -> Script:
     script = workload_named(cell.workload)
     assert isinstance(script, Script)
     return script
+
+
+def _for_libraries(cell: Cell) -> dict[str, str]:
+    """What they need beside torchrun's variables, before they join the ranks in one group."""
+    variables = {}
+    if cell.device_type == "cpu":
+        # For the Hugging Face Trainer too.
+        variables["ACCELERATE_USE_CPU"] = "1"
+    if cell.nodes > 1:
+        # Lightning's Trainer and Fabric.
+        variables |= dict.fromkeys(["PL_TRAINER_NUM_NODES", "LT_NUM_NODES"], str(cell.nodes))
+    return variables
 
 
 def _as_torchrun(crew: Crew, local_rank: int) -> dict[str, str]:
