@@ -5,7 +5,7 @@ from __future__ import annotations
 import traceback
 from pathlib import Path
 
-from scalemark_runners.protocol import Fault, InputError, ScriptEnded
+from scalemark_runners.protocol import BrokenTraining, Fault, InputError, ScriptEnded
 
 MAX_MESSAGE_CHARS = 400
 # A workload sets this before it runs any. The user is then shown where their code raised.
@@ -15,7 +15,8 @@ runs_users_code = False
 def describe(error: BaseException, raised_at: float) -> Fault:
     if isinstance(error, InputError):
         updates = error.updates if isinstance(error, ScriptEnded) else 0
-        return Fault(str(error), raised_at, error.traceback, updates)
+        breakdown = error.breakdown if isinstance(error, BrokenTraining) else None
+        return Fault(str(error), raised_at, error.traceback, updates, breakdown)
     message = cause_of(error, f"{type(error).__name__}: ")[:MAX_MESSAGE_CHARS]
     return Fault(message, raised_at, _users_traceback(error) if runs_users_code else "")
 

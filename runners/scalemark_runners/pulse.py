@@ -26,6 +26,10 @@ def beat() -> None:
     _words[0] += 1
 
 
+def beats() -> int:
+    return _words[0]
+
+
 def note_updates(count: int) -> None:
     _words[2] = count
 

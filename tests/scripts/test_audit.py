@@ -74,7 +74,8 @@ def test_a_script_that_fails_does_not_pass(scripts):
 
 def test_a_gluon_script_has_only_its_replicas_checked(scripts, mxnet):
     report = scripts("audit", f"{mxnet.python} gluon_train.py {{devices}} 5")
-    assert report["passed"] == ["replicas-differ"] and len(report["unchecked"]) == 7
+    assert report["passed"] == ["not-connected", "not-finite", "replicas-differ"]
+    assert len(report["unchecked"]) == 7
 
 
 def test_audit_needs_two_devices(scalemark):

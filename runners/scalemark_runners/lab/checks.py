@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 
@@ -9,6 +10,14 @@ from scalemark_runners import loop
 from scalemark_runners.interface import Backend
 from scalemark_runners.lab.experiments import Lab
 from scalemark_runners.lab.subject import Subject
+from scalemark_runners.protocol import InputError
+
+
+def check_finite(lab: Lab) -> None:
+    """Training that went wrong has no verdict. Call it between experiments."""
+    losses = (lab.backend.to_numpy(loss) for _, loss in lab.synced.trainer.outputs)
+    if not all(math.isfinite(loss.mean()) for loss in losses):
+        raise InputError("the loss is not finite")
 
 
 def cross_checks(lab: Lab) -> dict[str, float]:

@@ -12,6 +12,7 @@ from types import TracebackType
 
 from scalemark_runners import faults
 from scalemark_runners.imports import after_import
+from scalemark_runners.probe import lightning
 from scalemark_runners.protocol import script_fault_path, script_seen_path
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing
@@ -30,6 +31,7 @@ def install() -> None:
 
     after_import("torch", lambda: watch(WATCHERS[briefing.purpose]))
     after_import("mxnet", lambda: watch("gluon"))
+    lightning.install()
     usual = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -18,7 +19,7 @@ from scalemark_runners.probe import gradients, patches, samples
 from scalemark_runners.probe.pytorch import PytorchWatcher, is_shard, parameters_of
 from scalemark_runners.probe.readings import Progress
 from scalemark_runners.probe.sites import users_line
-from scalemark_runners.protocol.scripts import Briefing, Habits
+from scalemark_runners.protocol.scripts import Briefing, Habits, Health
 
 # An epoch is cut short after this many updates.
 EPOCH_UPDATES = 3
@@ -149,6 +150,10 @@ class AuditWatcher(PytorchWatcher):
 
         return trained
 
+    def backward(self, loss: Any) -> None:
+        self.sites.setdefault("backward", users_line())
+        super().backward(loss)
+
     def enter_step(self, optimizer: Any, is_scaler: bool, has_closure: bool) -> None:
         super().enter_step(optimizer, is_scaler, has_closure)
         if not is_scaler and self._first is None:
@@ -214,6 +219,10 @@ class AuditWatcher(PytorchWatcher):
         assert self._repeat
         return self._repeat.compare(updates)
 
+    def health(self) -> Health:
+        found = super().health()
+        return replace(found, line=self.sites.get("backward", found.line))
+
     def habits(self) -> Habits:
         wrapped = {id(p) for wrapper in self.wrappers for p in wrapper.parameters()}
         groups = self._first.param_groups if self._first else []
@@ -250,11 +259,6 @@ def watch(briefing: Briefing) -> None:
         watcher.reduced_bytes += sum(each.numel() * each.element_size() for each in tensors)
         return original(group, tensors, *args, **kwargs)
 
-    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-        watcher.sites.setdefault("backward", users_line())
-        return original(*args, **kwargs)
-
-    patches.wrap(torch.autograd, "backward", backward)
     patches.wrap(torch.utils.data.DataLoader, "__init__", placed)
     patches.wrap(torch.optim.Optimizer, "__init__", placed)
     patches.wrap(DistributedDataParallel, "__init__", wrapped)

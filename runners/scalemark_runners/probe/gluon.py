@@ -91,22 +91,24 @@ class GluonWatcher(Watcher):
             ),
             threads=int(os.environ.get("OMP_NUM_THREADS", "1").partition(",")[0] or 1),
             cores=len(os.sched_getaffinity(0)),
+            library="mxnet",
         )
+
+    def bad_weight(self) -> str:
+        for parameter in self._parameters():
+            if not all(np.isfinite(replica.asnumpy()).all() for replica in parameter.list_data()):
+                return str(parameter.name)
+        return ""
 
     def weights(self) -> Weights:
         trainer = next(iter(self.optimizers.values()))
         checksums: list[dict[str, int]] = [{} for _ in trainer._contexts]
-        finite = True
         for parameter in self._parameters():
             for sums, replica in zip(checksums, parameter.list_data(), strict=False):
-                values = replica.asnumpy()
-                finite = finite and bool(np.isfinite(values).all())
-                sums[parameter.name] = zlib.crc32(values.tobytes())
+                sums[parameter.name] = zlib.crc32(replica.asnumpy().tobytes())
         asynchronous = "async" in getattr(trainer._kvstore, "type", "")
         on_cpu = trainer._contexts[0].device_type != "gpu"
-        return Weights(
-            finite, [] if asynchronous else checksums, peak_resident_mb() if on_cpu else None
-        )
+        return Weights([] if asynchronous else checksums, peak_resident_mb() if on_cpu else None)
 
 
 def watch(briefing: Briefing) -> None:

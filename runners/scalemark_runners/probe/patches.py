@@ -19,13 +19,18 @@ from torch.utils.data import dataloader
 
 from scalemark_runners.imports import after_import
 
-EVENTS = ("before", "after", "open", "pick", "restart", "fetch", "enter_step", "leave_step")
+EVENTS = (
+    *("before", "after", "backward"),
+    *("open", "pick", "restart", "fetch"),
+    *("enter_step", "leave_step"),
+)
 LOOPBACK = "127.0.0.1"
 
 
 def apply(watcher: Any) -> None:
     tell = SimpleNamespace(**{name: getattr(watcher, name) for name in EVENTS})
     call = _watch_calls(tell)
+    _watch_losses(tell)
     _watch_loaders(tell)
     _watch_optimizers(tell)
 
@@ -77,6 +82,14 @@ def _watch_calls(tell: Any) -> Callable[..., Any]:
 
     torch.nn.Module.__call__ = call  # type: ignore[method-assign]
     return call
+
+
+def _watch_losses(tell: Any) -> None:
+    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        tell.backward(tensors)
+        return original(tensors, *args, **kwargs)
+
+    wrap(torch.autograd, "backward", backward)
 
 
 def _watch_loaders(tell: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import time
@@ -9,16 +10,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from scalemark_runners.probe import patches
+from scalemark_runners.probe import lightning, patches
+from scalemark_runners.probe.skipping import SkippedBatches
 from scalemark_runners.probe.watcher import Fetch, Watcher, arrays_in, leading_size
-from scalemark_runners.protocol.scripts import Briefing, Member, Weights
+from scalemark_runners.protocol import BrokenTraining, Defect, InputError, script_fault_path
+from scalemark_runners.protocol.scripts import MOST_SKIPPED, Briefing, Member, Weights
 from scalemark_runners.protocol.tasks import Anatomy
 from scalemark_runners.pytorch import anatomy
 from scalemark_runners.threads import peak_resident_mb
@@ -26,6 +30,7 @@ from scalemark_runners.threads import peak_resident_mb
 # Enough of a model's inputs or outputs to look at.
 MOST_TENSORS = 16
 CHUNK_BYTES = 1 << 22
+IN_A_GRAPH = "the script captures its updates in a CUDA graph, where none can be seen"
 
 
 class PytorchWatcher(Watcher):
@@ -36,7 +41,10 @@ class PytorchWatcher(Watcher):
         # For each: its number, and whether the first dimension of its input is the batch.
         self._known: dict[int, tuple[int, bool]] = {}
         self.device: torch.device | None = None
-        self._depth, self._ran = 0, False
+        self._depth = 0
+        self._skips: Any = True
+        self._skipped_batches = SkippedBatches()
+        atexit.register(self._check_at_exit)
         # Of the loader that is trained on: its workers, and the batches that they hold ready.
         self._loading = self._last_loading = 0, 0
         self._noting = ExitStack()
@@ -55,6 +63,10 @@ class PytorchWatcher(Watcher):
             self.step.evaluation_end = self.stamp()
         if not torch.is_grad_enabled():
             return
+        if model.training:
+            self._skipped_batches.note_pass()
+            if self._skipped_batches.count >= MOST_SKIPPED:
+                self._give_up_on_skipping()
         number, batch_first = self._known[id(model)]
         size, fetch = size_of(args, kwargs) * batch_first, self.last_fetch
         waiting = [self.on_backward(model, args, kwargs)]
@@ -69,6 +81,30 @@ class PytorchWatcher(Watcher):
             for each in (tensor, tensor._base):
                 if each is not None and each.grad_fn is not None:
                     each.grad_fn.register_prehook(reached)
+
+    def backward(self, loss: Any) -> None:
+        # Checkpointing calls this too, with activations.
+        if isinstance(loss, list | tuple) and len(loss) == 1:
+            (loss,) = loss
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self.step.loss = getattr(loss, "_local_tensor", loss).detach()
+
+    def updated(self) -> None:
+        self._skipped_batches.note_update()
+        super().updated()
+
+    def _give_up_on_skipping(self) -> NoReturn:
+        evidence = (
+            f"the loss is not finite on rank {own_rank()}, and the script skips every update for "
+            f"that: it made none in its last {self._skipped_batches.count} batches"
+        )
+        self.give_up(BrokenTraining(Defect.NOT_FINITE, evidence, line=self._skipped_batches.line))
+
+    def _check_at_exit(self) -> None:
+        """A short script may skip its way to its end. An exception of its own says more."""
+        raised = script_fault_path(Path(self.briefing.job_path), os.getpid()).exists()
+        if self._skipped_batches.count > 1 and not raised:
+            self._give_up_on_skipping()
 
     def on_backward(self, model: nn.Module, args: Any, kwargs: Any) -> Callable[[], None]:
         """What to do if this pass turns out to be training."""
@@ -118,14 +154,16 @@ class PytorchWatcher(Watcher):
 
     def leave_step(self, optimizer: Any, is_scaler: bool) -> None:
         self._depth -= 1
-        self._ran |= not is_scaler
+        if not is_scaler:
+            # A fused optimizer is always called, and is told by this tensor to do nothing.
+            self._skips = getattr(optimizer, "found_inf", False)
         if self._depth:
             return
         if self.device is None:
             self.device = next(iter(parameters_of([optimizer]))).device
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self.give_up("the script captures its updates in a CUDA graph, where none can be seen")
-        skipped, self._ran = not self._ran, False
+            self.give_up(InputError(IN_A_GRAPH))
+        skipped, self._skips = self._skips, True
         self.stepped(optimizer, skipped)
 
     def stamp(self) -> Any:
@@ -167,7 +205,7 @@ class PytorchWatcher(Watcher):
             pid=os.getpid(),
             framework="torch",
             version=str(torch.__version__),
-            rank=dist.get_rank() if joined else int(os.environ.get("RANK", 0)),
+            rank=own_rank(),
             ranks=dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1)),
             joined=joined,
             devices=cards or ["cpu"],
@@ -177,6 +215,7 @@ class PytorchWatcher(Watcher):
             cores=len(os.sched_getaffinity(0)),
             loader_workers=workers,
             prefetch=prefetch,
+            library=library_in_use(),
         )
 
     def note_buckets(self, wanted: bool) -> None:
@@ -210,13 +249,14 @@ class PytorchWatcher(Watcher):
             found[f"{name} ({number})" if name in found else name] = parameter
         return found
 
+    def bad_weight(self) -> str:
+        return next((name for name, each in self.named().items() if not is_finite(each)), "")
+
     def weights(self) -> Weights:
         named = self.named()
-        local = (getattr(each, "_local_tensor", each) for each in named.values())
         sharded = any(map(is_shard, named.values()))
         peaks = [torch.cuda.max_memory_allocated(card) / 2**20 for card in self._cards()]
         return Weights(
-            all(bool(each.isfinite().all()) for each in local),
             [] if sharded else [{name: checksum(each) for name, each in named.items()}],
             round(max(peaks), 1) if peaks else peak_resident_mb(),
         )
@@ -224,6 +264,18 @@ class PytorchWatcher(Watcher):
 
 def watch(briefing: Briefing) -> None:
     patches.apply(PytorchWatcher(briefing))
+
+
+def library_in_use() -> str:
+    # Transformers imports Accelerate, whether or not the script uses it.
+    if (state := sys.modules.get("accelerate.state")) and state.PartialState._shared_state:
+        return "accelerate"
+    return "lightning" if lightning.is_used() else "torch"
+
+
+def own_rank() -> int:
+    joined = dist.is_available() and dist.is_initialized()
+    return dist.get_rank() if joined else int(os.environ.get("RANK", 0))
 
 
 def parameters_of(optimizers: list[Any]) -> list[torch.Tensor]:
@@ -234,6 +286,12 @@ def parameters_of(optimizers: list[Any]) -> list[torch.Tensor]:
 def is_shard(parameter: torch.Tensor) -> bool:
     marked = any(hasattr(parameter, mark) for mark in ("_local_tensor", "_fsdp_flattened"))
     return marked or ("deepspeed" in sys.modules and not isinstance(parameter, nn.Parameter))
+
+
+def is_finite(tensor: torch.Tensor) -> bool:
+    """In chunks, so as not to add to the script's peak memory."""
+    flat = getattr(tensor, "_local_tensor", tensor).detach().reshape(-1)
+    return all(chunk.isfinite().all() for chunk in flat.split(CHUNK_BYTES))
 
 
 def checksum(tensor: torch.Tensor) -> int:

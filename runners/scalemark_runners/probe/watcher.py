@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import math
 import os
 import signal
 import time
@@ -12,15 +13,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
-from scalemark_runners import pulse
-from scalemark_runners.protocol import Fault, script_fault_path
+from scalemark_runners import faults, pulse
+from scalemark_runners.probe.sites import users_line
+from scalemark_runners.protocol import InputError, script_fault_path
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.lines import Line, join
-from scalemark_runners.protocol.scripts import Briefing, Member, Step, Stretch, Weights
+from scalemark_runners.protocol.scripts import Briefing, Health, Member, Step, Stretch, Weights
 from scalemark_runners.protocol.tasks import Anatomy
 
 # More than anyone accumulates.
 MOST_PASSES = 5000
+NEVER_UPDATES = (
+    f"the script never updates: it made {MOST_PASSES:,} training passes with no step of a "
+    "torch.optim optimizer or a gluon.Trainer"
+)
 # An optimizer that rests for this many steps of the others is no longer the one to count by.
 RETIRED_AFTER = 64
 DEEPEST = 4
@@ -49,7 +55,9 @@ class Pending:
     fetches: list[Fetch] = field(default_factory=list)
     wait_seconds: float = 0.0
     began_epoch: bool = False
-    skipped: bool = False
+    # These two may be on the device, and are read only once it is idle.
+    skipped: Any = False
+    loss: Any = None
 
 
 class Watcher(ABC):
@@ -66,6 +74,7 @@ class Watcher(ABC):
         self._others = self._left = self._made = 0
         self._steps: list[Pending] = []
         self._opened = 0.0, 0.0
+        self._bad_losses = self._skipped = 0
 
     @abstractmethod
     def describe(self) -> Member: ...
@@ -74,7 +83,14 @@ class Watcher(ABC):
     def weights(self) -> Weights: ...
 
     @abstractmethod
+    def bad_weight(self) -> str:
+        """The name of one that is not finite, or nothing."""
+
+    @abstractmethod
     def drain(self) -> None: ...
+
+    def health(self) -> Health:
+        return Health(self._made, self._bad_losses, self._skipped, self.bad_weight(), users_line())
 
     def note_buckets(self, wanted: bool) -> None:  # noqa: B027
         """Start or stop noting when each gradient is ready, where the framework shows that."""
@@ -97,17 +113,14 @@ class Watcher(ABC):
         fetch.trained = True
         self.step.passes.append((model, size, backward))
         if len(self.step.passes) > MOST_PASSES and backward != self.step.passes[0][2]:
-            self.give_up(
-                f"the script never updates: it made {MOST_PASSES:,} training passes with no step "
-                "of a torch.optim optimizer or a gluon.Trainer"
-            )
+            self.give_up(InputError(NEVER_UPDATES))
 
     def beat(self) -> None:
         """Not before the first update, since start-up and compiling may rightly take minutes."""
         if self.line:
             pulse.beat()
 
-    def stepped(self, optimizer: Any, skipped: bool = False) -> None:
+    def stepped(self, optimizer: Any, skipped: Any = False) -> None:
         """With several optimizers, a step lasts from one update of the first to its next."""
         self.optimizers[id(optimizer)] = optimizer
         self._others += 1
@@ -137,6 +150,7 @@ class Watcher(ABC):
             answer = Stretch(seconds, self._opened[0], list(map(self._settled, self._steps)))
         else:
             answer = self._connect()
+        self._count_bad_steps()
         assert self.line
         while True:
             self.line.send({"answer": answer})
@@ -148,9 +162,16 @@ class Watcher(ABC):
             if name == "train":
                 break
             answer = getattr(self, name)(*arguments)
-        self._left, self._steps = arguments[0], []
+        self._left = arguments[0]
         self._opened = time.time(), time.perf_counter()
         self.step = Pending(self.stamp())
+
+    def _count_bad_steps(self) -> None:
+        for step in self._steps:
+            finite = step.loss is None or math.isfinite(step.loss)
+            self._bad_losses = 0 if finite else self._bad_losses + 1
+            self._skipped = self._skipped + 1 if step.skipped else 0
+        self._steps = []
 
     def _connect(self) -> Member:
         pulse.connect(Path(self.briefing.job_path))
@@ -158,6 +179,8 @@ class Watcher(ABC):
         # Scripts use SIGUSR1 to save and stop.
         faulthandler.register(signal.SIGRTMAX, 2)
         self.line = join(self.briefing.host, self.briefing.port, self.briefing.key)
+        # Or a loader's workers would keep it open, and hide that this process has ended.
+        os.register_at_fork(after_in_child=self.line.close)
         return self.describe()
 
     def _settled(self, step: Pending) -> Step:
@@ -171,12 +194,12 @@ class Watcher(ABC):
             len(kept) < len(step.fetches),
             step.wait_seconds,
             step.began_epoch,
-            step.skipped,
+            bool(step.skipped),
         )
 
-    def give_up(self, why: str) -> NoReturn:
+    def give_up(self, why: InputError) -> NoReturn:
         path = script_fault_path(Path(self.briefing.job_path), os.getpid())
-        write_json(path, Fault(why, time.time()))
+        write_json(path, faults.describe(why, time.time()))
         os._exit(1)
 
 

@@ -5,9 +5,10 @@ A job file holds {"module", "job", "task"}. The worker answers in files beside i
 
 from __future__ import annotations
 
+import re
 import struct
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,12 @@ STARTUP = Path(__file__).parents[1] / "startup"
 PULSE = struct.Struct("=QQQ")
 # What starts a turn: the core to move to, or -1.
 TURN = struct.Struct("=i")
+# The errors of a process that has only lost another.
+ECHO = re.compile(
+    r"connection (reset|closed|refused)|closed by peer|broken pipe|remote process exited|"
+    r"failed to recv|socket (closed|timeout)|communicator was aborted",
+    re.IGNORECASE,
+)
 
 
 class Stage(IntEnum):
@@ -51,6 +58,42 @@ class ScriptEnded(InputError):
             output,
         )
         self.updates = updates
+
+
+class Defect(str, Enum):
+    """Ways for a script to run with no error, and yet not train."""
+
+    NOT_CONNECTED = "not-connected"
+    NOT_FINITE = "not-finite"
+    RANK_QUIT = "rank-quit"
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    # A `Defect`.
+    defect: str
+    evidence: str
+    remedy: str
+    # "FILE:NUMBER: code", or empty.
+    line: str = ""
+
+
+class BrokenTraining(InputError):
+    FIND_THE_NAN = (
+        "Check the data and the learning rate. torch.autograd.detect_anomaly() finds the operation "
+        "that makes a NaN"
+    )
+
+    def __init__(
+        self,
+        defect: Defect,
+        evidence: str,
+        remedy: str = FIND_THE_NAN,
+        line: str = "",
+        output: str = "",
+    ) -> None:
+        super().__init__(f"{evidence}. {remedy}", output)
+        self.breakdown = Breakdown(defect.value, evidence, remedy, line)
 
 
 @dataclass(frozen=True)
@@ -161,6 +204,7 @@ class Fault:
     traceback: str = ""
     # Set where a script ended early: all the updates that it makes.
     updates: int = 0
+    breakdown: Breakdown | None = None
 
 
 def result_path(job_path: Path) -> Path:

@@ -46,6 +46,10 @@ class Line:
         except (OSError, ValueError):
             return None
 
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.close()
+
 
 def call(host: str, port: int, key: str, seconds: float = HANDSHAKE_SECONDS) -> socket.socket:
     """Connect to a `Listener`. Raises AuthenticationError if it has another key, else OSError."""

@@ -10,6 +10,9 @@ from dataclasses import dataclass, field
 BRIEFING = "SCALEMARK_PROBE"
 # How many times an experiment of `diagnose` goes through the batches that were kept.
 LAPS = 2
+# Updates in a row that may be skipped for numbers that are not finite. Loss scaling halves its
+# scale at each, and starts at 2^16 or 2^32.
+MOST_SKIPPED = 50
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class Member:
     loader_workers: int = 0
     # The batches that its loader can hold ready.
     prefetch: int = 0
+    # What sets up its ranks: "torch", "accelerate", "lightning" or "mxnet".
+    library: str = "torch"
 
 
 @dataclass(frozen=True)
@@ -82,10 +87,23 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class Health:
+    """Whether one rank's numbers are finite."""
+
+    updates: int
+    # How many of the latest updates in a row had a loss that was not, and how many were skipped.
+    bad_losses: int
+    skipped: int
+    # The name of a weight that is not, if there is one.
+    bad_weight: str
+    # Of the user's code: where the loss or the update is made.
+    line: str
+
+
+@dataclass(frozen=True)
 class Weights:
     """What the optimizers update."""
 
-    finite: bool
     # For each replica, a checksum by name. There are none where the weights are sharded.
     checksums: list[dict[str, int]]
     peak_memory_mb: float | None = None

@@ -225,6 +225,8 @@ class Audit(Task[Evidence]):
     folder: str
     # In the second, on one device: the first's global batch, or 0 if that is unknown.
     repeat_batch: int | None = None
+    # Only make this many updates, with no epoch cut, to see whether the script fails by itself.
+    plain_updates: int = 0
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from scalemark_runners.protocol import InputError, Job, ScriptEnded
+from scalemark_runners.protocol import BrokenTraining, InputError, Job, ScriptEnded
 from scalemark_runners.protocol.files import decode
 from scalemark_runners.protocol.scripts import Habits, Reading, Weights
 from scalemark_runners.protocol.tasks import Audit, Evidence
 from scalemark_runners.script import counting
 from scalemark_runners.script.ensemble import Ensemble, Rank, conduct
 from scalemark_runners.script.measure import Record
+from scalemark_runners.script.validation import check_connected, check_finite
 
 LEAST_UPDATES, MOST_UPDATES = 4, 20
 # With two epochs seen, it waits no longer than this for an evaluation.
@@ -25,6 +27,8 @@ COMPARISONS, MOST_TRIES = 2, 12
 
 
 def run(job: Job, task: Audit) -> list[Evidence]:
+    if task.plain_updates:
+        return conduct(job, "measure", partial(_train_plainly, task.plain_updates))
     return conduct(job, "audit", partial(_audit, task), task.folder)
 
 
@@ -33,12 +37,35 @@ def readings_of(rank: Rank) -> list[Reading]:
     return [decode(Reading, latest[number]) for number in sorted(latest)]
 
 
+def _train_plainly(updates: int, ensemble: Ensemble) -> list[Evidence]:
+    slowest = 0.0
+    try:
+        with suppress(ScriptEnded):
+            for _ in range(updates):
+                slowest = max(slowest, ensemble.train(1, _patience(slowest))[0].seconds)
+    except TimeoutError:
+        raise InputError(f"the script hung after update {ensemble.updates:,}") from None
+    return [Evidence(rank.member, ensemble.updates) for rank in ensemble.ranks]
+
+
+def _patience(slowest: float) -> float | None:
+    """Compiling may go on into the second step."""
+    return HANG_SECONDS + HANG_FACTOR * slowest if slowest else None
+
+
 def _audit(task: Audit, ensemble: Ensemble) -> list[Evidence]:
+    check_connected([rank.member for rank in ensemble.ranks])
     record, start, slowest = Record(ensemble), time.monotonic(), 0.0
     found = [Evidence(rank.member) for rank in ensemble.ranks]
     in_pytorch = found[0].member.framework == "torch"
+
+    def train() -> None:
+        nonlocal slowest
+        slowest = max(slowest, record.train(1, _patience(slowest))[0].seconds)
+
     try:
         while True:
+            check_finite(ensemble, train)
             weights = ensemble.ask(Weights, "weights")
             habits = ensemble.ask(Habits, "habits") if in_pytorch else [None] * len(found)
             found = [
@@ -47,11 +74,11 @@ def _audit(task: Audit, ensemble: Ensemble) -> list[Evidence]:
             ]
             if _has_enough(ensemble, task, time.monotonic() - start):
                 break
-            # Compiling may go on into the second step.
-            stretches = record.train(1, (slowest and HANG_SECONDS + HANG_FACTOR * slowest) or None)
-            slowest = max(slowest, stretches[0].seconds)
+            train()
         if task.repeat_batch and in_pytorch:
             found = [_repeat(ensemble, record, task.repeat_batch, found[0])]
+    except BrokenTraining:
+        raise
     except TimeoutError:
         found = [replace(each, stopped="it hung", failed=True) for each in found]
     except InputError as error:

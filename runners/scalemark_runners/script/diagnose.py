@@ -5,19 +5,24 @@ from __future__ import annotations
 from functools import partial
 
 from scalemark_runners.lab.pace import CROSS_CHECKS, Rounds, next_stretch
-from scalemark_runners.protocol import InputError, Job, ScriptEnded
+from scalemark_runners.protocol import BrokenTraining, InputError, Job, ScriptEnded
 from scalemark_runners.protocol.scripts import Member
 from scalemark_runners.protocol.tasks import Diagnose, Experiments
 from scalemark_runners.script import counting
 from scalemark_runners.script.ensemble import Ensemble, conduct
 from scalemark_runners.script.experiments import Lab
-from scalemark_runners.script.measure import Record, check_joined
+from scalemark_runners.script.measure import Record
+from scalemark_runners.script.validation import check_connected, check_finite
 
 # What a script that ends early must have got through.
 FEWEST_ROUNDS = 3
 # It takes two steps in a row to know a training loader, and a step to count its samples.
 LEAST_WARMUP = 2
 TRACED_STEPS = 3
+DURING_EXPERIMENTS = (
+    "That came about during the experiments, which repeat batches and leave out exchanges. "
+    "scalemark run shows whether the script does it by itself"
+)
 
 
 def run(job: Job, task: Diagnose) -> list[Experiments]:
@@ -27,7 +32,7 @@ def run(job: Job, task: Diagnose) -> list[Experiments]:
 def _check(members: list[Member]) -> None:
     if members[0].framework != "torch":
         raise InputError("diagnose can experiment only inside a PyTorch script. Try scalemark run")
-    check_joined(members)
+    check_connected(members)
     if (devices := len(members[0].devices)) > 1:
         raise InputError(
             f"one process of the script drives {devices} devices, as DataParallel does, so they "
@@ -41,6 +46,7 @@ def _diagnose(job: Job, task: Diagnose, ensemble: Ensemble) -> list[Experiments]
     record = Record(ensemble)
     record.train(LEAST_WARMUP)
     warmup = record.warm_up(task.timing)
+    check_finite(ensemble)
     members = ensemble.describe()
     method = counting.method_for(record.steps) or counting.told(
         record.steps, members, job.per_device_batch, job.knobs["accumulate"]
@@ -51,11 +57,13 @@ def _diagnose(job: Job, task: Diagnose, ensemble: Ensemble) -> list[Experiments]
         while not rounds.are_enough(done):
             lab.round(done)
             done += 1
+            _check_still_finite(ensemble)
             # Early, so that a script that ends has had them too.
             if done == min(FEWEST_ROUNDS, task.rounds or FEWEST_ROUNDS):
                 for _ in range(CROSS_CHECKS):
                     lab.cross_check()
         _long_run(lab, task)
+        _check_still_finite(ensemble)
         if task.trace_folder:
             ensemble.tell("start_trace")
             lab.train(TRACED_STEPS)
@@ -80,6 +88,13 @@ def _diagnose(job: Job, task: Diagnose, ensemble: Ensemble) -> list[Experiments]
         )
         for rank, member in enumerate(members)
     ]
+
+
+def _check_still_finite(ensemble: Ensemble) -> None:
+    try:
+        check_finite(ensemble)
+    except BrokenTraining as error:
+        raise InputError(f"{error.breakdown.evidence}. {DURING_EXPERIMENTS}") from None
 
 
 def _long_run(lab: Lab, task: Diagnose) -> None:

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from scalemark_runners import pulse
-from scalemark_runners.protocol import InputError, Job
+from scalemark_runners.protocol import BrokenTraining, Defect, InputError, Job
 from scalemark_runners.protocol.files import decode
 from scalemark_runners.protocol.lines import Line, Listener, join
 from scalemark_runners.protocol.scripts import Briefing, Member, Stretch
@@ -24,10 +24,17 @@ from scalemark_runners.script.processes import Copies
 
 T = TypeVar("T")
 POLL_SECONDS = 0.1
-UNEXPECTED = (
-    "more processes train than were expected. If the script starts its own ranks, give it "
-    "their number with {devices}, and have them join one process group"
+# When one rank has ended, another may still save a model. With no sign of life for this long, it
+# is taken to be waiting for the first.
+PARTING_SECONDS = 60
+# For a launcher or another node to report that a rank failed, which only they can know.
+REPORTING_SECONDS = 3
+UNEXPECTED = "more processes train than are in rank 0's process group"
+JOIN_ONE_GROUP = (
+    "Have them all join one. If the script starts its own ranks, give it their number with "
+    "{devices}"
 )
+END_TOGETHER = "Look for an exit, a return or a break that only some ranks reach"
 
 
 @dataclass
@@ -36,6 +43,9 @@ class Rank:
     member: Member
     # What it has sent unasked.
     notes: list[Any] = field(default_factory=list)
+    # The updates that it has been told to make, and those that it has reported.
+    asked: int = 1
+    made: int = 1
 
 
 class Ensemble:
@@ -66,18 +76,81 @@ class Ensemble:
 
     def _next(self, deadline: float | None = None) -> tuple[Line, Any]:
         while deadline is None or time.monotonic() < deadline:
+            # Asked first, so that the closing of a rank's line is seen before its end.
+            ended = self._copies.have_ended()
             try:
                 line, message = self._inbox.get(timeout=POLL_SECONDS)
             except queue.Empty:
-                if not self._copies.have_ended():
-                    continue
-                message = None
+                if ended:
+                    raise self._why_ended(None) from None
+                continue
             if message is None:
-                raise self._copies.why_ended()
+                raise self._why_ended(self._rank_on(line))
             if "answer" in message:
                 return line, message["answer"]
-            next(rank for rank in self.ranks if rank.line is line).notes.append(message["note"])
+            self._keep_note(line, message)
         raise TimeoutError
+
+    def _rank_on(self, line: Line) -> Rank | None:
+        return next((rank for rank in self.ranks if rank.line is line), None)
+
+    def _keep_note(self, line: Line, message: dict[str, Any]) -> None:
+        if "note" in message and (rank := self._rank_on(line)):
+            rank.notes.append(message["note"])
+
+    def _why_ended(self, first: Rank | None) -> InputError:
+        """One rank has gone. The script has ended only if the others end too, with no more updates.
+
+        `first` is None where it had made no update.
+        """
+        copies = self._copies
+        went_on = self._others_go_on(first)
+        if went_on or self._followers:
+            time.sleep(REPORTING_SECONDS)
+        error = copies.why_ended() if copies.has_failed() or not went_on else None
+        statuses = copies.ranks_statuses()
+        if first:
+            number = first.member.rank
+            quiet = not (statuses.get(number) or copies.has_raised(first.member.pid))
+        else:
+            number = next((rank for rank, status in statuses.items() if status == 0), -1)
+            quiet = number in statuses
+        if error and not (quiet and copies.first_error_is_an_echo()):
+            return error
+        when = "early" if first else "before its first update"
+        status = ", with status 0" if statuses.get(number) == 0 else ""
+        evidence = f"rank {number} quit {when}{status}, while the others went on"
+        output = copies.launchers_output()
+        return BrokenTraining(Defect.RANK_QUIT, evidence, END_TOGETHER, output=output)
+
+    def _others_go_on(self, first: Rank | None) -> bool:
+        """Wait until they have ended or failed, or one has outlived the first."""
+        copies = self._copies
+        others = [rank for rank in self.ranks if rank is not first]
+        if first and any(rank.made >= first.asked > first.made for rank in others):
+            return True
+        for rank in others:
+            # It was held while the first trained alone.
+            if first and rank.asked < first.asked:
+                rank.line.send(["train", [first.asked - rank.asked]])
+        running = {rank.line for rank in others}
+        beats, deadline = pulse.beats(), time.monotonic() + PARTING_SECONDS
+        while (running if first else None in copies.statuses) and not copies.has_failed():
+            if first is None and self.ranks:
+                return True
+            if pulse.beats() != beats:
+                beats, deadline = pulse.beats(), time.monotonic() + PARTING_SECONDS
+            if time.monotonic() > deadline:
+                return True
+            with suppress(queue.Empty):
+                line, message = self._inbox.get(timeout=POLL_SECONDS)
+                if message is None:
+                    running.discard(line)
+                elif "answer" in message:
+                    return True
+                else:
+                    self._keep_note(line, message)
+        return False
 
     def _arrival(self) -> tuple[Line, Any]:
         try:
@@ -112,12 +185,16 @@ class Ensemble:
         asked = self.ranks if of is None else of
         for rank in asked:
             rank.line.send([name, arguments])
+            if name == "train":
+                rank.asked += arguments[0]
         deadline = patience and time.monotonic() + patience
         answers: dict[Line, Any] = {}
         while len(answers) < len(asked):
             line, answers[line] = self._next(deadline)
-            if all(line is not rank.line for rank in asked):
-                raise InputError(UNEXPECTED)
+            answering = self._rank_on(line)
+            if answering is None:
+                raise BrokenTraining(Defect.NOT_CONNECTED, UNEXPECTED, JOIN_ONE_GROUP)
+            answering.made = answering.asked
             pulse.beat()
         return [decode(kind, answers[rank.line]) for rank in asked]
 
@@ -169,7 +246,8 @@ def _follow(leader: Line, copies: Copies) -> None:
     heard: list[Any] = []
     listening = threading.Thread(target=lambda: heard.append(leader.receive()), daemon=True)
     listening.start()
-    while listening.is_alive() and not copies.have_ended():
+    # Only node 0 can tell whether a rank that ends with no error has quit early.
+    while listening.is_alive() and not (copies.have_ended() and copies.has_failed()):
         listening.join(POLL_SECONDS)
     # Its ranks go when node 0's conductor does, which may be just before its word is read.
     listening.join(1)

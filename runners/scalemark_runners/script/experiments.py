@@ -14,7 +14,7 @@ from typing import Any
 
 from scalemark_runners import loop
 from scalemark_runners.lab.pace import LONGEST_BURST, window_timing
-from scalemark_runners.protocol import InputError, ScriptEnded
+from scalemark_runners.protocol import BrokenTraining, InputError, ScriptEnded
 from scalemark_runners.protocol.scripts import LAPS, Member, Step, Stretch
 from scalemark_runners.protocol.tasks import Diagnose
 from scalemark_runners.script import counting
@@ -109,7 +109,7 @@ class Lab:
         self.ensemble.tell("mute")
         try:
             yield
-        except ScriptEnded:
+        except (ScriptEnded, BrokenTraining):
             raise
         except InputError as error:
             raise InputError(f"{error} ({where})", error.traceback) from None

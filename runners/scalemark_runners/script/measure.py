@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
 from scalemark_runners import loop
-from scalemark_runners.protocol import InputError, Job
+from scalemark_runners.protocol import InputError, Job, ScriptEnded
 from scalemark_runners.protocol.scripts import Member, Step, Stretch, Weights
 from scalemark_runners.protocol.tasks import Anatomy, Measure, RankResult, Timing
 from scalemark_runners.script import counting
 from scalemark_runners.script.ensemble import Ensemble, conduct
+from scalemark_runners.script.validation import check_connected, check_finite
 
 # As a share of the step.
 STARVED = 0.2
@@ -56,19 +58,6 @@ def run(job: Job, task: Measure) -> list[RankResult]:
     return conduct(job, "measure", partial(_measure, job, task.timing))
 
 
-def check_joined(members: list[Member]) -> None:
-    if len(members) > 1 and any(member.ranks != len(members) for member in members):
-        raise InputError(
-            f"{len(members)} processes train, but not as one group. If the script starts its own "
-            "ranks or uses several devices, give it their number with {devices}"
-        )
-    if len(members) > 1 and not all(member.joined for member in members):
-        raise InputError(
-            f"the script's {len(members)} processes join no process group, so each trains alone. "
-            "If it is not a distributed script, measure it with --devices 1"
-        )
-
-
 def method_of(job: Job, record: Record, members: list[Member]) -> counting.Method:
     if method := counting.method_for(record.steps):
         return method
@@ -78,16 +67,19 @@ def method_of(job: Job, record: Record, members: list[Member]) -> counting.Metho
 
 
 def _measure(job: Job, timing: Timing, ensemble: Ensemble) -> list[RankResult]:
-    check_joined([rank.member for rank in ensemble.ranks])
+    check_connected([rank.member for rank in ensemble.ranks])
     record = Record(ensemble)
     ensemble.tell("note_buckets", True)
     warmup = record.warm_up(timing)
     ensemble.tell("note_buckets", False)
+    check_finite(ensemble)
     count = loop.steps_for(warmup, timing)
     stretches = record.train(count)
     members, weights = ensemble.describe(), ensemble.ask(Weights, "weights")
-    if not all(each.finite for each in weights):
-        raise InputError("the script's weights are not finite")
+    anatomies = ensemble.ask(Anatomy, "anatomy")
+    # A script that ends on a skipped update has still trained through the window.
+    with suppress(ScriptEnded):
+        check_finite(ensemble)
     if all(step.skipped for step in stretches[0].steps):
         raise InputError(
             f"the script never updates: loss scaling skipped all {count} timed updates. If that "
@@ -99,7 +91,7 @@ def _measure(job: Job, timing: Timing, ensemble: Ensemble) -> list[RankResult]:
     kept = [not (held and method.source == "loader") for held in evaluated]
     kept = kept if any(kept) else [True] * count
     seen = counting.observed(record.steps, members, method)
-    anatomies, results = ensemble.ask(Anatomy, "anatomy"), []
+    results = []
     for rank, seconds in enumerate(counting.training_seconds(record.steps)):
         stretch, member = stretches[rank], members[rank]
         timed = [each for each, keep in zip(seconds[-count:], kept, strict=True) if keep]

@@ -21,14 +21,18 @@ import psutil
 
 from scalemark_runners import lifeline, pulse, threads
 from scalemark_runners.protocol import (
+    ECHO,
     STARTUP,
+    BrokenTraining,
     Command,
+    Defect,
     Fault,
     InputError,
     ScriptEnded,
     script_fault_path,
     script_seen_path,
 )
+from scalemark_runners.protocol.files import decode
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -105,6 +109,32 @@ class Copies:
     def have_ended(self) -> bool:
         return any(process.poll() is not None for process in self._processes)
 
+    @property
+    def statuses(self) -> list[int | None]:
+        return [process.poll() for process in self._processes]
+
+    def has_failed(self) -> bool:
+        return any(self.statuses) or bool(self._fault_paths())
+
+    def ranks_statuses(self) -> dict[int, int | None]:
+        """By rank, for those that we started ourselves."""
+        copies = zip(self._command.copies, self.statuses, strict=True)
+        return {int(names["RANK"]): status for names, status in copies if names}
+
+    def has_raised(self, pid: int) -> bool:
+        return script_fault_path(self._job_path, pid).exists()
+
+    def first_error_is_an_echo(self) -> bool:
+        return any(ECHO.search(fault.message) for fault in self._faults()[:1])
+
+    def launchers_output(self) -> str:
+        """Only a launcher knows the status of a rank that it started."""
+        return "" if self._command.copies[0] else self._quoted(0)
+
+    def _quoted(self, copy: int) -> str:
+        tail = self._tails[copy].decode(errors="replace").rstrip()
+        return f"The script's last output:\n{tail}\n" if tail else ""
+
     def pin(self, pids: list[int]) -> None:
         """Give the ranks that a launcher started the cores that ours would have had."""
         if self._command.copies[0] or len(pids) != len(self._command.cores):
@@ -128,20 +158,22 @@ class Copies:
             time.sleep(0.05)
         # For the last of its output, and for a rank that was the first to fail but is slow to go.
         time.sleep(0.3)
-        statuses = [process.poll() for process in self._processes]
+        statuses = self.statuses
         # A death that left no word comes before any exception, which may be its echo.
         worst = min(statuses, key=lambda status: (status is None, not status, status))
-        tail = self._tails[statuses.index(worst)].decode(errors="replace")
-        quoted = f"The script's last output:\n{tail.rstrip()}\n" if tail.strip() else ""
+        quoted = self._quoted(statuses.index(worst))
         if worst == -signal.SIGKILL:
             why = "the script was killed by SIGKILL, as happens when memory runs out"
             return InputError(f"{why} (MemoryError)", quoted)
         if worst and worst < 0 and not (self._faults() and worst == -signal.SIGABRT):
             return InputError(f"the script died: {signal.strsignal(-worst)}", quoted)
-        if worst != 0 and (faults := self._faults()):
+        faults = self._faults()
+        if faults and (found := faults[0].breakdown):
+            return BrokenTraining(Defect(found.defect), found.evidence, found.remedy, found.line)
+        if faults and worst != 0:
             return InputError(faults[0].message, faults[0].traceback)
         if worst:
-            last = tail.strip().splitlines()[-1][:200] if quoted else "it printed nothing"
+            last = quoted.splitlines()[-1].strip()[:200] if quoted else "it printed nothing"
             return InputError(f"the script exited with {worst}: {last}", quoted)
         if not script_seen_path(self._job_path).exists():
             return InputError(UNSEEN, quoted)
@@ -153,7 +185,7 @@ class Copies:
         return list(self._job_path.parent.glob(script_fault_path(self._job_path, "*").name))
 
     def _faults(self) -> list[Fault]:
-        found = (Fault(**json.loads(path.read_bytes())) for path in self._fault_paths())
+        found = (decode(Fault, json.loads(path.read_bytes())) for path in self._fault_paths())
         return sorted(found, key=lambda fault: fault.at)
 
     def end(self) -> None:

@@ -23,6 +23,7 @@ def run(job: Job, task: Diagnose) -> Experiments:
     if lab.loader:
         for name, by_step in lab.loader.long_run(backend, trainer, task).items():
             lab.found[name].append(by_step)
+        checks.check_finite(lab)
     effective = trainer.effective()
     threads, cores = effective.get("threads", 1), len(os.sched_getaffinity(0))
     # The ranks meet in every check, so they must agree on which to make.
@@ -55,6 +56,7 @@ def _rounds(lab: Lab, rounds: Rounds) -> None:
         for experiment in lab.round(done - 1):
             lab.backend.barrier()
             experiment()
+        checks.check_finite(lab)
         lab.backend.barrier()
         if lab.backend.broadcast(rounds.are_enough(done)):
             return

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from scalemark.analysis.audit import AuditReport, audit_of
+from scalemark.analysis.audit import CHECKS, AuditReport, audit_of, audit_of_broken
 from scalemark.analysis.audit.case import Case
 from scalemark.catalog.runners import SCRIPT
 from scalemark.commands import progress
@@ -18,11 +20,14 @@ from scalemark.launch.processes import Outcome
 from scalemark.plan.cells import Cell
 from scalemark.plan.keys import KEYS
 from scalemark.store.folder import Contents
+from scalemark_runners.protocol import Breakdown
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.tasks import Audit, Evidence
 
 CONTENTS = Contents("an audit", ("audit.json",), replaces=("logs/audit-*/*.log",))
 DEVICES = 2
+
+Launcher = Callable[[Cell, Audit], Outcome[Evidence]]
 
 
 def audit(request: Request) -> AuditReport:
@@ -44,30 +49,58 @@ def audit(request: Request) -> AuditReport:
             for row in passed_over[:1]
         ]
         with own_folder(request, CONTENTS, "audit") as folder:
-            timeout, shared = resolved.settings.timeout, bench.scratch / "audit"
-            shared.mkdir()
-            first = _launch(bench, many, Audit(str(shared)), folder, timeout)
-            if first.failure:
-                raise ScalemarkError(f"{first.failure}\n{first.failure.traceback}".rstrip())
-            (shared / "second").touch()
-            seen = first.results[0].observed
-            task = Audit(str(shared), seen.global_batch if seen else 0)
-            second = _launch(bench, series[-1], task, folder, timeout)
-            if second.failure:
-                notices.append(f"On one device: {second.failure}")
-            case = Case(first.results, second.results)
-            if case.replicas != many.devices:
-                notices.append(
-                    f"The script was given {many.devices} devices, and used {case.replicas}."
-                )
-            report = audit_of(case, many.workload, notices)
+            empty = AuditReport(many.workload, many.device_type, many.devices, notices=notices)
+            launch = partial(_launch, bench, folder, resolved.settings.timeout)
+            report = _watch(launch, many, series[-1], bench.scratch / "audit", empty)
             write_json(folder / "audit.json", report, indent=1)
     progress.say(f"Saved in {folder}")
     return report
 
 
+def _watch(
+    launch: Launcher, many: Cell, one: Cell, shared: Path, empty: AuditReport
+) -> AuditReport:
+    shared.mkdir()
+    first = launch(many, Audit(str(shared)))
+    if found := _breakdown(first):
+        return audit_of_broken(found, empty)
+    _raise_failure(first)
+    (shared / "second").touch()
+    seen = first.results[0].observed
+    second = launch(one, Audit(str(shared), seen.global_batch if seen else 0))
+    if found := _breakdown(second):
+        evidence = f"on one device, {found.evidence}"
+        return audit_of_broken(replace(found, evidence=evidence), empty)
+    case, notices = Case(first.results, second.results), list(empty.notices)
+    if second.failure:
+        notices.append(f"On one device: {second.failure}")
+    if case.replicas != many.devices:
+        notices.append(f"The script was given {many.devices} devices, and used {case.replicas}.")
+    report = audit_of(case, many.workload, notices)
+    if first.results[0].failed and not report.complaints:
+        # It may have stopped only because the audit cut its epochs short.
+        _raise_failure(launch(many, Audit("", plain_updates=first.results[0].updates + 1)))
+    return report
+
+
+def _breakdown(outcome: Outcome[Evidence]) -> Breakdown | None:
+    """One that is a check of the audit. Any other is a failure like an exception."""
+    found = outcome.failure.breakdown if outcome.failure else None
+    return found if found and found.defect in CHECKS else None
+
+
+def _raise_failure(outcome: Outcome[Evidence]) -> None:
+    if outcome.failure:
+        raise ScalemarkError(f"{outcome.failure}\n{outcome.failure.traceback}".rstrip())
+
+
 def _launch(
-    bench: Bench, cell: Cell, task: Audit, folder: Path, timeout: float
+    bench: Bench, folder: Path, timeout: float, cell: Cell, task: Audit
 ) -> Outcome[Evidence]:
-    progress.say(f"Watching {cell.label}")
-    return bench.launch(cell.trial, task, folder / "logs" / f"audit-{cell.devices}", timeout)
+    name = f"audit-{cell.devices}"
+    if task.plain_updates:
+        name += "-whole-epochs"
+        progress.say("The script stopped. Trying it again with whole epochs.")
+    else:
+        progress.say(f"Watching {cell.label}")
+    return bench.launch(cell.trial, task, folder / "logs" / name, timeout)

@@ -39,8 +39,9 @@ class Measurer:
         machine = self._bench.machine
         trials = [trial for trial in heat.repeats if self._is_wanted(trial)]
         together = [trial for trial in trials if can_take_turns(trial, machine)]
-        # Alone, a launch gains nothing from turns.
-        together *= len(together) > 1
+        if len(together) == 1:
+            # Alone, a launch gains nothing from turns.
+            together = []
         if together:
             warnings = self._rivals(max(trial.devices for trial in together))
             entrants = [self._entrant(trial, heat, together) for trial in together]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from scalemark_runners.protocol import Fault
+from scalemark_runners.protocol import ECHO, Breakdown, Fault
 
 
 class Trouble(StrEnum):
@@ -24,21 +24,21 @@ class Trouble(StrEnum):
     OUT_OF_MEMORY = "out-of-memory"
 
 
-ECHO = re.compile(
-    r"connection (reset|closed|refused)|closed by peer|broken pipe|remote process exited|"
-    r"failed to recv|socket (closed|timeout)|communicator was aborted",
-    re.IGNORECASE,
-)
 OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate|MemoryError|bad_alloc|Failed to allocate", re.I
 )
 SHARED_MEMORY = re.compile(r"/dev/shm|shared memory segment|\(shm\)|/torch_\d+_|Bus error", re.I)
 MORE_SHARED_MEMORY = "start the container with --shm-size=8g"
+LIGHTNING_DEVICES = (
+    'the script fixes Lightning\'s `devices`; leave that at "auto", or put {devices} in the '
+    "command, as the option that sets it"
+)
 ADVICE = (
     (SHARED_MEMORY, f"/dev/shm may be too small; {MORE_SHARED_MEMORY}"),
     (OUT_OF_MEMORY, "out of memory; try a smaller batch"),
     (re.compile(r"No space left"), "the disk is full"),
     (re.compile(r"bind failed|Address already in use", re.I), "a port is in use"),
+    (re.compile(r"You set `devices=.* in Lightning"), LIGHTNING_DEVICES),
 )
 LOG_TAIL_BYTES = 16_384
 
@@ -63,6 +63,8 @@ class Failure:
     trouble: Trouble = Trouble.OTHER
     # Set where a script ended early: all the updates that it makes.
     updates: int = 0
+    # Set where a script ran with no error, and yet did not train.
+    breakdown: Breakdown | None = None
 
     @property
     def reason(self) -> str:
@@ -109,7 +111,9 @@ def _failure(ending: Ending) -> Failure:
             trouble = Trouble.OUT_OF_MEMORY if pattern is OUT_OF_MEMORY else trouble
             break
     fault = ending.fault or Fault("", 0)
-    return Failure(ending.name, cause, ending.log, fault.traceback, trouble, fault.updates)
+    return Failure(
+        ending.name, cause, ending.log, fault.traceback, trouble, fault.updates, fault.breakdown
+    )
 
 
 def with_nccl_warning(cause: str, log: Path) -> str:

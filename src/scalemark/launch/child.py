@@ -155,7 +155,7 @@ class Child:
 
     def ending(self) -> Ending:
         path = protocol.fault_path(self._job_path)
-        fault = Fault(**json.loads(path.read_bytes())) if path.exists() else None
+        fault = decode(Fault, json.loads(path.read_bytes())) if path.exists() else None
         if fault:
             fault = replace(fault, message=hidden(fault.message), traceback=hidden(fault.traceback))
         return Ending(self.order.name, self.status(), fault, self.log)

@@ -18,13 +18,15 @@ def audit_lines(report: AuditReport) -> Iterator[str]:
         yield ""
         yield f"{finding.severity.capitalize()}: {finding.check}"
         yield f"  {finding.evidence.removesuffix(finding.line and f' See {finding.line}')}"
-        yield from [f"  At {finding.line}"] * bool(finding.line)
+        if finding.line:
+            yield f"  At {finding.line}"
         yield f"  Fix: {finding.remedy}"
     yield ""
     if report.passed:
         yield f"Passed: {', '.join(report.passed)}."
-    for check, why in report.unchecked.items():
-        yield f"Not checked: {check}, because {why}."
+    for why in dict.fromkeys(report.unchecked.values()):
+        checks = [check for check, reason in report.unchecked.items() if reason == why]
+        yield f"Not checked: {', '.join(checks)}, because {why}."
     yield (
         f"{counted(faults, 'fault')}, {counted(advice, 'piece')} of advice, "
         f"{len(report.passed)} passed, {len(report.unchecked)} not checked."

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from scalemark.analysis.audit import loading, updating
-from scalemark.analysis.audit.case import Case, Problem, Unchecked
-from scalemark_runners.protocol import FORMAT_VERSION
+from scalemark.analysis.audit.case import Case, Problem, Unchecked, was_cut
+from scalemark_runners.protocol import FORMAT_VERSION, Breakdown
 
 # Each gives the problem, or None if there is none, or raises Unchecked.
 CHECKS: dict[str, tuple[str, Callable[[Case], Problem | None]]] = {
+    "not-connected": ("fault", updating.not_connected),
+    "not-finite": ("fault", updating.not_finite),
     "replicas-differ": ("fault", updating.replicas_differ),
     "same-data": ("fault", loading.same_data),
     "same-order": ("fault", loading.same_order),
@@ -47,6 +49,24 @@ class AuditReport:
     format_version: int = FORMAT_VERSION
 
 
+def _finding(check: str, severity: str, problem: Problem) -> AuditFinding:
+    where = f" See {problem.line}" if problem.line else ""
+    return AuditFinding(check, severity, problem.evidence + where, problem.remedy, problem.line)
+
+
+def audit_of_broken(found: Breakdown, empty: AuditReport) -> AuditReport:
+    """What the other checks would see in such training says nothing of the mended script."""
+    evidence = f"{found.evidence[0].upper()}{found.evidence[1:]}."
+    problem = Problem(evidence, f"{found.remedy}.", found.line)
+    why = f"{found.defect} must be mended first"
+    return replace(
+        empty,
+        findings=[_finding(found.defect, "fault", problem)],
+        unchecked={name: why for name in CHECKS if name != found.defect},
+        complaints=[f"The audit found: {found.defect}."],
+    )
+
+
 def audit_of(case: Case, script: str, notices: list[str]) -> AuditReport:
     first = case.ranks[0]
     device_type = "cpu" if first.member.devices[0] == "cpu" else "cuda"
@@ -60,16 +80,12 @@ def audit_of(case: Case, script: str, notices: list[str]) -> AuditReport:
         if problem is None:
             report.passed.append(name)
         else:
-            where = f" See {problem.line}" if problem.line else ""
-            evidence = problem.evidence + where
-            report.findings.append(
-                AuditFinding(name, severity, evidence, problem.remedy, problem.line)
-            )
+            report.findings.append(_finding(name, severity, problem))
     if faults := [each.check for each in report.findings if each.severity == "fault"]:
         report.complaints.append(f"The audit found: {', '.join(faults)}.")
     for ranks, where in ((case.ranks, f"{case.replicas} devices"), (case.alone, "one device")):
         if ranks and ranks[0].failed:
-            cut = any(reading.cut for rank in ranks for reading in rank.readings)
+            cut = was_cut(ranks)
             after = ", after the audit had cut an epoch short" if cut else ""
             said = f"The script stopped on {where}{after}: {ranks[0].stopped}"
             # What follows a cut may be the audit's own doing.

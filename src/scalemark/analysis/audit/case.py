@@ -55,3 +55,8 @@ class Case:
 
 def training(rank: Evidence) -> list[Reading]:
     return [reading for reading in rank.readings if reading.trained]
+
+
+def was_cut(ranks: list[Evidence]) -> bool:
+    """The audit ended an epoch early."""
+    return any(reading.cut for rank in ranks for reading in rank.readings)

@@ -35,14 +35,24 @@ def _has_same_data(case: Case) -> bool:
     return False
 
 
+def not_connected(case: Case) -> None:
+    """Ranks that train apart end the launch, so evidence comes only from those that did not."""
+    if case.replicas < 2:
+        raise Unchecked("only one replica trained")
+
+
+def not_finite(case: Case) -> None:
+    """A NaN ends the launch too. Weights are gathered only once they are known to be finite."""
+    if not case.ranks[0].weights:
+        raise Unchecked("the script stopped before it had made a sound update")
+
+
 def replicas_differ(case: Case) -> Problem | None:
     names, total = _differing(case)
     first = case.ranks[0]
     habits = first.habits
     exchanges = habits is None or habits.wrapper == "used" or any(habits.exchanges)
     if not names:
-        if first.weights and not first.weights.finite:
-            raise Unchecked("the weights are not finite")
         if not exchanges:
             raise Unchecked("the weights are equal, yet no exchange of gradients was seen")
         return None
@@ -53,10 +63,7 @@ def replicas_differ(case: Case) -> Problem | None:
     if habits is None:
         return Problem(evidence, "Give the Trainer a kvstore, and initialise all contexts at once.")
     line = habits.sites.get("forward", "")
-    if not first.member.joined:
-        cause = "The processes join no process group."
-        remedy = "Call init_process_group, and wrap the model in DistributedDataParallel."
-    elif habits.wrapper == "bypassed":
+    if habits.wrapper == "bypassed":
         cause = "The model is wrapped, but the forward pass does not go through the wrapper."
         remedy = "Call the DistributedDataParallel object, not the model inside it."
     elif outside := [name for name in names if name in habits.outside]:
