@@ -1,0 +1,90 @@
+"""Scripts that use Transformers, Lightning and Accelerate work as they are, and leave nothing.
+
+STACKS_PYTHON names a Python that has those libraries.
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+PYTHON = os.environ.get("STACKS_PYTHON", "")
+pytestmark = pytest.mark.skipif(
+    not PYTHON, reason="set STACKS_PYTHON to a Python with transformers, accelerate and lightning"
+)
+
+OPTIONS = {
+    "run": ["--repeats", 1, "--warmup", 2, "--steps", 8],
+    "audit": [],
+    "diagnose": ["--repeats", 3, "--warmup", 1, "--steps", 2],
+}
+# What earlier training left.
+OLDER_FILES = (
+    "output/checkpoint-1/model.safetensors",
+    "lightning_logs/version_0/checkpoints/epoch=9-step=120.ckpt",
+)
+LIBRARIES = ["with_trainer.py", "with_lightning.py"]
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def unchanged(scalemark, tmp_path):
+    """Runs a command in a user's folder, checks that the folder is the same, and gives the JSON."""
+    folder = scalemark.folder = tmp_path / "project"
+    for name in OLDER_FILES:
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text("a week of training")
+    for script in Path(__file__).parent.glob("with_*.py"):
+        shutil.copy(script, folder)
+
+    def run(command, script, status=0):
+        before = contents(folder)
+        done = scalemark(
+            *(command, "--script", script, "--python", Path(PYTHON).absolute(), *OPTIONS[command]),
+            *("--device-type", "cpu", "--devices", 2, "--out", tmp_path / "results", "--json"),
+            status=status,
+        )
+        assert contents(folder) == before
+        return json.loads(done.stdout)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(f"python {name}" for name in LIBRARIES),
+        "python with_lightning.py {devices}",
+        "python with_accelerate.py",
+        "accelerate launch --num_processes {devices} with_accelerate.py",
+        "accelerate launch --multi_gpu --num_processes {devices} with_trainer.py",
+    ],
+)
+def test_run_measures_one_and_two_devices(unchanged, script):
+    rows = unchanged("run", script)["cells"]
+    assert [(row["devices"], row["global_batch"]) for row in rows] == [(1, 4), (2, 8)]
+    assert rows[1]["efficiency"]
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_audit_finds_no_fault(unchanged, name):
+    report = unchanged("audit", f"python {name}")
+    assert {"not-connected", "not-finite", "replicas-differ", "same-data"} <= set(report["passed"])
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_diagnose_gives_a_verdict(unchanged, name):
+    found = unchanged("diagnose", f"python {name}")
+    assert found["verdict"] and (found["cell"]["devices"], found["cell"]["global_batch"]) == (2, 8)
+
+
+@pytest.mark.parametrize("fixed", [1, 2])
+def test_a_fixed_number_of_lightning_devices_gets_the_remedy(unchanged, fixed):
+    rows = unchanged("run", f"python with_lightning.py {fixed}", status=1)["cells"]
+    (failed,) = (row for row in rows if row["status"] == "failed")
+    assert failed["devices"] != fixed and "put {devices} in the command" in failed["reason"]
