@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ def run_suite(
     *,
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    in_place: bool = False,
+    writable: Iterable[str | os.PathLike[str]] = (),
     **settings: Any,
 ) -> pd.DataFrame:
     """Do what `scalemark run` does, and return the table. `settings` are suite keys.
@@ -26,7 +29,16 @@ def run_suite(
     from scalemark.commands.sweep import sweep
     from scalemark.report.build import write_reports
 
-    done = sweep(Request(os.fspath(suite), settings, Path(out) if out else None, resume=resume))
+    paths = [writable] if isinstance(writable, str | os.PathLike) else writable
+    request = Request(
+        os.fspath(suite),
+        settings,
+        Path(out) if out else None,
+        resume=resume,
+        in_place=in_place,
+        writable=tuple(map(Path, paths)),
+    )
+    done = sweep(request)
     assert done.run is not None
     table = frame_of(write_reports(done.folder, done.run))
     if done.interrupted:

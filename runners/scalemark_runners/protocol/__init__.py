@@ -16,6 +16,9 @@ FORMAT_VERSION = 2
 WORKER_SCRIPT = Path(__file__).parents[1] / "worker.py"
 # On PYTHONPATH, it brings the probe and the file guard into a user's Python.
 STARTUP = Path(__file__).parents[1] / "startup"
+GUARD = Path(__file__).parents[1] / "guard"
+# The variable that describes a launch's view of the user's files.
+VIEW = "SCALEMARK_VIEW"
 
 
 # What a worker keeps up to date for the manager: its signs of life, its `Stage`, and how many

@@ -8,14 +8,18 @@ import sys
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def load_probe() -> None:
+def load_ours() -> None:
     """By its path, because nothing else of scalemark's environment may reach the script."""
     init = os.path.join(os.path.dirname(HERE), "__init__.py")
     spec = importlib.util.spec_from_file_location("scalemark_runners", init)
     assert spec and spec.loader
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("scalemark_runners.probe").install()
+    # The guard comes first, since some modules keep the file functions that they import.
+    if view := os.getenv("SCALEMARK_VIEW"):
+        importlib.import_module("scalemark_runners.guard").install(view)
+    if os.getenv("SCALEMARK_PROBE"):
+        importlib.import_module("scalemark_runners.probe").install()
 
 
 def load_theirs() -> None:
@@ -28,6 +32,6 @@ def load_theirs() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 try:
-    load_probe()
+    load_ours()
 finally:
     load_theirs()

@@ -118,6 +118,10 @@ REQUEST_OPTIONS = {
     "resume": option(bool, RUN, "Continue what is in --out.", "--resume"),
     "python": Python,
     "mxnet_python": MxnetPython,
+    "in_place": option(bool, RUN, "Let your own code really change your files.", "--in-place"),
+    "writable": option(
+        list[Path] | None, RUN, "A folder that your own code may really change. Repeatable."
+    ),
 }
 
 

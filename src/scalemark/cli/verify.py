@@ -14,7 +14,7 @@ from scalemark.commands.request import Request
 FIXED = ("scaling", "global_batch", "data", "steps", "warmup", "precision", "cuda_graphs")
 
 
-@options.requesting("suite", "script", "resume", "within", "budget", *FIXED)
+@options.requesting("suite", "script", "resume", "within", "budget", "in_place", "writable", *FIXED)
 def verify(
     request: Request,
     knobs: Annotated[

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -140,7 +141,10 @@ def _experiment(
     timing = Timing(warmup=settings.warmup, max_warmup=settings.max_warmup)
     rounds, steps = request.flags.get("repeats"), request.flags.get("steps")
     strong = cell.scaling == "strong"
-    task = Diagnose(timing, strong, rounds, steps, str(folder.resolve()) if trace else None)
+    # A launch of the user's code can really write only in the scratch folder.
+    traces = bench.scratch / "traces"
+    traces.mkdir()
+    task = Diagnose(timing, strong, rounds, steps, str(traces) if trace else None)
     if rounds or steps:
         share = min(1, (rounds or USUAL_ROUNDS) * (steps or USUAL_STEPS) / task.long_steps)
         long_steps, long_seconds = round(share * task.long_steps), share * task.long_seconds
@@ -169,6 +173,8 @@ def _experiment(
         again = found.wants_another_launch and expected < PATIENCE_SECONDS and not rounds
         # Node 0 decides, since the nodes' clocks may not agree.
         if not bench.link.gather(again)[0]:
+            for path in traces.iterdir():
+                shutil.move(path, folder / path.name)
             return found, pooled, first
         progress.say("The answer so far could be noise. Measuring more.")
         strong &= "no-baseline" not in first.limits

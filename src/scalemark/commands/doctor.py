@@ -23,7 +23,9 @@ from scalemark.launch.bench import Bench, open_bench
 from scalemark.launch.causes import Trouble
 from scalemark.launch.probe import probe
 from scalemark.launch.processes import CONNECT_SECONDS
+from scalemark.launch.protection import choose_method
 from scalemark.launch.support import row_for
+from scalemark.launch.views import Unavailable
 from scalemark.machine import cpus, frameworks, mxnet_env, telemetry
 from scalemark.machine.gpus import P2P_READ, ask
 from scalemark.machine.survey import environment, survey
@@ -97,6 +99,7 @@ def _gather(
         probes = {name: pool.submit(probed, name) for name in located}
         quiet = pool.submit(wait, probes.values())
         quiet.add_done_callback(lambda _: (bench.scratch / "quiet").touch())
+        protection, unprotected = _try_protection(bench.scratch)
         if in_turn:
             quiet.result()
         collective, whole = None, not any(card.mig for card in cards)
@@ -117,7 +120,16 @@ def _gather(
         collective=collective,
         sizes=sizes,
         thread_variables={n: os.environ[n] for n in THREAD_VARIABLES if n in os.environ},
+        protection=protection,
+        unprotected=unprotected,
     )
+
+
+def _try_protection(scratch: Path) -> tuple[str, str]:
+    try:
+        return choose_method(scratch.resolve()).summary, ""
+    except Unavailable as reasons:
+        return "", str(reasons)
 
 
 def _find_mxnet(device_type: str, python: str | None) -> Framework:

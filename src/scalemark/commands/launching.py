@@ -10,13 +10,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from scalemark.catalog.runners import SCRIPT
+from scalemark.catalog.workloads import workload_named
 from scalemark.commands import progress
 from scalemark.commands.request import Request, Resolved
 from scalemark.errors import UsageError
 from scalemark.launch import cluster
 from scalemark.launch.bench import Bench, open_bench
 from scalemark.launch.causes import Failure
+from scalemark.launch.protection import Allowed
 from scalemark.plan.cells import Row
 from scalemark.store import folder as store
 from scalemark.store.folder import Contents
@@ -24,20 +25,15 @@ from scalemark.store.records import Manifest
 
 Step = TypeVar("Step")
 
-SIDE_EFFECTS = (
-    "Your script is started several times. Its side effects happen at each launch, and a short "
-    "one may run to its end and replace its checkpoint. Give it a throwaway folder, as in "
-    '--script "python train.py --out {scratch}".'
-)
-
 
 @contextmanager
 def joined(request: Request, resolved: Resolved, **command: Any) -> Iterator[Bench]:
     """A bench on all the nodes, once they are known to have been asked for the same thing."""
     settings = resolved.settings
-    if SCRIPT.name in settings.runners:
-        progress.say(SIDE_EFFECTS)
     with open_bench(resolved.machine, progress.say, request.nodes, settings.timeout) as bench:
+        bench.allowed = Allowed(request.in_place, tuple(request.writable))
+        if any(workload_named(name).is_users for name in settings.workloads):
+            progress.say(bench.protection.describe())
         # Each node may keep its data where it likes.
         data = {name: "real" if "/" in path else path for name, path in resolved.data.items()}
         facts = {"data": data, "the number of devices": bench.machine.capacity}

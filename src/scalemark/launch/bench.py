@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from scalemark.launch.orders import LOOPBACK, Crew, Rendezvous, job_for
 from scalemark.launch.placement import place
 from scalemark.launch.probe import probe
 from scalemark.launch.processes import Outcome, Running, Watch
+from scalemark.launch.protection import Allowed, Protection
 from scalemark.launch.scratch import scratch_folder
 from scalemark.launch.support import row_for
 from scalemark.machine import frameworks
@@ -32,7 +34,7 @@ from scalemark.machine.survey import environment
 from scalemark.plan.cells import Cell, Row
 from scalemark_runners.protocol import Data, Job
 from scalemark_runners.protocol.files import decode
-from scalemark_runners.protocol.tasks import Result, Task
+from scalemark_runners.protocol.tasks import Converge, Result, Task
 
 Say = Callable[[str], None]
 
@@ -47,6 +49,12 @@ class Bench:
         self.leads = link.nodes.rank == 0
         self._data: dict[tuple[str, str], Prepared] = {}
         self._hangs = Hangs()
+        self.allowed = Allowed()
+
+    @cached_property
+    def protection(self) -> Protection:
+        """Of the user's files, from their own code. Raises where there can be none."""
+        return Protection(self.scratch, self.allowed)
 
     def prepare_data(self, cells: Iterable[Cell], splits: tuple[str, ...] = ("train",)) -> None:
         """Read and check each data set once, however many launches use it."""
@@ -164,7 +172,12 @@ class Bench:
         assert interpreter is not None
         crew = Crew(cell, job, task, interpreter, place(cell, self.machine), meeting)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.scratch)))
-        return Running(launcher_of(cell).orders(crew), scratch, logs, timeout, stack)
+        orders = launcher_of(cell).orders(crew)
+        if not workload_named(cell.workload).is_users:
+            return Running(orders, scratch, logs, timeout, stack)
+        outputs = [Path(task.folder)] if isinstance(task, Converge) else []
+        orders = stack.enter_context(self.protection.around(orders, outputs))
+        return Running(orders, scratch, logs, timeout, stack, self.protection.explain)
 
     def _on_nodes(
         self, cell: Cell, task: Task[Result], logs: Path, run: Callable[..., Outcome[Result]]

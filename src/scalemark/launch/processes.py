@@ -66,7 +66,9 @@ class Running:
         logs: Path,
         timeout: float | None,
         stack: ExitStack,
+        explain: Callable[[Failure], Failure] = lambda failure: failure,
     ) -> None:
+        self._explain = explain
         self.failure: Failure | None = None
         self.seconds = 0.0
         self.children: list[Child] = []
@@ -105,7 +107,7 @@ class Running:
             if not done and any(child.has_failed() for child in self.children):
                 time.sleep(GRACE_SECONDS)
                 failed = [child.ending() for child in self.children if child.has_failed()]
-                self.failure = causes.first_cause(failed)
+                self.failure = self._explain(causes.first_cause(failed))
             elif verdict := watch(done):
                 self.failure = verdict if isinstance(verdict, Failure) else None
                 return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -26,9 +25,15 @@ def scratch_folder() -> Iterator[Path]:
             aged = time.time() - status.st_mtime > ABANDONED_AFTER_SECONDS
             if aged and status.st_uid == os.getuid():
                 with FileLock(old / ".lock", blocking=False):
-                    shutil.rmtree(old)
+                    _remove(old)
     with (
         tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True) as folder,
         FileLock(Path(folder, ".lock")),
     ):
         yield Path(folder)
+
+
+def _remove(folder: Path) -> None:
+    """An overlay leaves folders with no permissions, which `shutil.rmtree` cannot enter."""
+    with tempfile.TemporaryDirectory(prefix=PREFIX) as doomed:
+        folder.rename(Path(doomed, folder.name))

@@ -86,6 +86,9 @@ class Facts:
     sizes: tuple[int, ...] = ()
     # Those of the user's variables that set a number of threads.
     thread_variables: dict[str, str] = field(default_factory=dict)
+    # How a user's files would be protected from their own code, or else why they cannot be.
+    protection: str = ""
+    unprotected: str = ""
 
 
 @dataclass(frozen=True)

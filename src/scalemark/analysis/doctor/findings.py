@@ -33,6 +33,7 @@ def judge(facts: Facts) -> list[Finding]:
         *check_threads(facts.thread_variables, machine.capacity, machine.core_budget),
         _memory(facts),
         _shared_memory(facts),
+        *_protection(facts),
         *check_gpus(machine, facts.cards),
         *_tenants(facts),
         *check_variables(machine.variables, machine.device_type),
@@ -61,6 +62,15 @@ def _memory(facts: Facts) -> Finding:
         message += f" Allow {FREE_GB_A_WORKER} GB for each of {workers} devices."
         return Finding("warning", "memory", message, "Free some, or run with fewer --devices.")
     return Finding("ok", "memory", message)
+
+
+def _protection(facts: Facts) -> Iterator[Finding]:
+    if facts.protection:
+        yield Finding("ok", "your files", f"Protected from your script: {facts.protection}.")
+    if facts.unprotected:
+        message = f"They cannot be protected, so no script will start ({facts.unprotected})."
+        remedy = "Allow user namespaces or Landlock, or pass --in-place in a copy of your folder."
+        yield Finding("note", "your files", message, remedy)
 
 
 def _shared_memory(facts: Facts) -> Finding:

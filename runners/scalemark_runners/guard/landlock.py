@@ -1,0 +1,60 @@
+"""Run a command that the kernel forbids to write anywhere but below some paths: Linux's Landlock.
+
+    landlock.py PATHS COMMAND
+
+It is run by its path, and imports nothing of scalemark.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import struct
+import sys
+
+# The same on every architecture.
+SYS_CREATE_RULESET = 444
+SYS_ADD_RULE = 445
+SYS_RESTRICT_SELF = 446
+ASK_VERSION = 1
+RULE_PATH_BENEATH = 1
+PR_SET_NO_NEW_PRIVS = 38
+
+WRITE_FILE = 1 << 1
+# Bits 4 to 12: remove a folder or a file, and make each of the seven kinds of entry.
+REMOVE_AND_MAKE = 0b1_1111_1111_0000
+MOVE_BETWEEN_FOLDERS = 1 << 13
+TRUNCATE = 1 << 14
+# By the version of Landlock that first had them.
+RIGHTS = {1: WRITE_FILE | REMOVE_AND_MAKE, 2: MOVE_BETWEEN_FOLDERS, 3: TRUNCATE}
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(number: int, *arguments: int | bytes | None) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    result: int = libc.syscall(number, *words)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), f"cannot use Landlock: {os.strerror(ctypes.get_errno())}")
+    return result
+
+
+def restrict(writable: list[str]) -> None:
+    version = call(SYS_CREATE_RULESET, None, 0, ASK_VERSION)
+    rights = sum(bits for since, bits in RIGHTS.items() if since <= version)
+    ruleset = call(SYS_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    for path in writable:
+        allowed = rights if os.path.isdir(path) else rights & (WRITE_FILE | TRUNCATE)
+        rule = struct.pack("=Qi", allowed, os.open(path, os.O_PATH))
+        call(SYS_ADD_RULE, ruleset, RULE_PATH_BENEATH, rule, 0)
+    libc.prctl(PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    call(SYS_RESTRICT_SELF, ruleset, 0)
+
+
+if __name__ == "__main__":
+    try:
+        restrict(json.loads(sys.argv[1]))
+        os.execvp(sys.argv[2], sys.argv[2:])
+    except OSError as error:
+        sys.exit(f"{error.strerror}: {error.filename}" if error.filename else error.strerror)

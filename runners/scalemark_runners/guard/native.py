@@ -1,0 +1,88 @@
+"""Give the redirected path to library functions that open files without Python."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from scalemark_runners.guard.redirect import PATH_TYPES, Files
+from scalemark_runners.imports import after_import
+
+
+class Native(NamedTuple):
+    module: str
+    function: str
+    # The path's place among the arguments, and its keyword.
+    position: int
+    keyword: str
+    # As for `open`: r, w or a. None where the next argument says.
+    mode: str | None
+
+
+FUNCTIONS = (
+    Native("torch.serialization", "save", 1, "f", "w"),
+    Native("torch.serialization", "load", 0, "f", "r"),
+    Native("torch.jit._serialization", "load", 0, "f", "r"),
+    Native("torch.jit._script", "RecursiveScriptModule.save", 1, "f", "w"),
+    Native("torch.distributed.rendezvous", "FileStore", 0, "file_name", "a"),
+    Native("torch.autograd.profiler", "profile.export_chrome_trace", 1, "path", "w"),
+    Native("safetensors", "serialize_file", 1, "filename", "w"),
+    Native("safetensors", "safe_open", 0, "filename", "r"),
+    Native("tokenizers", "Tokenizer.save", 1, "path", "w"),
+    Native("pyarrow", "memory_map", 0, "path", "r"),
+    Native("sqlite3.dbapi2", "connect", 0, "database", "a"),
+    Native("h5py._hl.files", "make_fid", 0, "name", None),
+    Native("cv2", "imwrite", 0, "filename", "w"),
+    Native("cv2", "imread", 0, "filename", "r"),
+    Native("mxnet.ndarray.utils", "save", 0, "fname", "w"),
+    Native("mxnet.ndarray.utils", "load", 0, "fname", "r"),
+    Native("mxnet.symbol.symbol", "Symbol.save", 1, "fname", "w"),
+    Native("mxnet.symbol.symbol", "load", 0, "fname", "r"),
+)
+# Names that sqlite does not take as a path.
+NOT_PATHS = (":memory:", "file:")
+# sqlite keeps committed rows in this file, beside the database.
+SQLITE_LOG = "-wal"
+
+
+def install(files: Files) -> None:
+    for native in FUNCTIONS:
+        after_import(native.module, functools.partial(_replace, files, native))
+
+
+def _replace(files: Files, native: Native) -> None:
+    owner_name, _, name = native.function.rpartition(".")
+    module = sys.modules[native.module]
+    owner = getattr(module, owner_name, None) if owner_name else module
+    # In a version that lacks it, Landlock refuses whatever writes in its place.
+    if usual := getattr(owner, name, None):
+        setattr(owner, name, _redirected(files, native, usual))
+
+
+def _redirected(files: Files, native: Native, usual: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(usual, updated=())
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        given = list(arguments)
+        mode = native.mode or given[native.position + 1]
+        if native.position < len(given):
+            given[native.position] = _real(files, given[native.position], mode)
+        elif native.keyword in keywords:
+            keywords[native.keyword] = _real(files, keywords[native.keyword], mode)
+        return usual(*given, **keywords)
+
+    return call
+
+
+def _real(files: Files, path: Any, mode: str) -> Any:
+    if not isinstance(path, PATH_TYPES) or not path or os.fsdecode(path).startswith(NOT_PATHS):
+        return path
+    entry = files.find(path)
+    real = entry.real
+    if mode != "r":
+        real = files.union.for_writing(entry, keep_contents=mode != "w")
+    if mode == "a" and os.path.exists(entry.path + SQLITE_LOG):
+        files.union.for_writing(files.find(entry.path + SQLITE_LOG))
+    return os.fsencode(real) if isinstance(path, bytes) else real

@@ -1,0 +1,166 @@
+"""Choose how the user's files are protected from their own code, and apply it to each launch."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from scalemark.errors import ScalemarkError, UsageError
+from scalemark.launch import views
+from scalemark.launch.caches import caches
+from scalemark.launch.causes import Failure
+from scalemark.launch.child import Order
+from scalemark.launch.views import Unavailable, View
+
+FULL_BELOW_BYTES = 8 << 20
+REFUSED = re.compile(
+    r"Read-only file system|Permission denied|Value too large for defined|readonly database|"
+    r"unable to open database|cannot be opened",
+    re.IGNORECASE,
+)
+# systemd mounts these on demand, and no script reads them.
+SYSTEM_AUTOMOUNTS = ("/proc/", "/boot", "/efi")
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What a user's code may really change: everything, or just these paths."""
+
+    in_place: bool = False
+    writable: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    summary: str
+    view: Callable[[Path, Sequence[Path], Sequence[Path]], AbstractContextManager[View]]
+
+
+OVERLAY = Method(
+    "overlay", "each launch writes to a throwaway overlay of your files", views.overlay
+)
+REDIRECTION = Method(
+    "redirection",
+    "common writes go to a throwaway folder, and Landlock refuses all others",
+    views.redirection,
+)
+
+
+def choose_method(scratch: Path) -> Method:
+    """The better one that works here, found by trying it."""
+    methods = [REDIRECTION, OVERLAY] if _overlay_would_hinder() else [OVERLAY, REDIRECTION]
+    reasons = []
+    for method in methods:
+        try:
+            with _view(method, scratch, [], []):
+                return method
+        except Unavailable as reason:
+            reasons.append(f"{method.name}: {reason}")
+    raise Unavailable("; ".join(reasons))
+
+
+def _overlay_would_hinder() -> bool:
+    """It cannot read a disk that is mounted later. Without root, it can change only files of the
+    user's own group, and only the small ones in a folder that has a mount below it.
+    """
+    mounts, here = psutil.disk_partitions(all=True), Path.cwd()
+    if any(m.fstype == "autofs" and not m.mountpoint.startswith(SYSTEM_AUTOMOUNTS) for m in mounts):
+        return True
+    is_own = (here.stat().st_uid, here.stat().st_gid) == (os.geteuid(), os.getegid())
+    has_mounts = any(here in Path(mount.mountpoint).parents for mount in mounts)
+    return os.geteuid() != 0 and (has_mounts or not is_own)
+
+
+@contextmanager
+def _view(
+    method: Method, scratch: Path, writable: Sequence[Path], likely: Sequence[Path]
+) -> Iterator[View]:
+    with (
+        tempfile.TemporaryDirectory(dir=scratch, prefix="") as folder,
+        method.view(Path(folder), [scratch, *writable], likely) as view,
+    ):
+        yield view
+
+
+class Protection:
+    def __init__(self, scratch: Path, allowed: Allowed) -> None:
+        self._scratch, self._allowed = scratch.resolve(), allowed
+        self._method: Method | None = None
+        self._writable: list[Path] = []
+        if allowed.in_place:
+            return
+        try:
+            self._method = choose_method(self._scratch)
+        except Unavailable as reasons:
+            raise ScalemarkError(
+                f"Nothing was started, because your files cannot be protected here ({reasons}). "
+                "That takes user namespaces or Landlock, and Linux 5.13 or later. To let your code "
+                "write for real, work in a copy of your folder and pass --in-place."
+            ) from None
+        self._writable = [*caches(), *map(_made, allowed.writable)]
+
+    def describe(self) -> str:
+        if self._method is None:
+            return "Your files are not protected (--in-place): every launch writes for real."
+        names = ", ".join(map(str, self._allowed.writable))
+        exceptions = f" Writes to {names} are real." if names else ""
+        return f"Your files are protected: {self._method.summary}.{exceptions}"
+
+    @contextmanager
+    def around(self, orders: list[Order], outputs: Sequence[Path]) -> Iterator[list[Order]]:
+        """The orders, sharing one new view. `outputs` are folders of ours that they write to."""
+        if self._method is None:
+            yield orders
+            return
+        writable = [*self._writable, *map(_made, outputs)]
+        with _view(self._method, self._scratch, writable, _likely_folders(orders[0])) as view:
+            yield [view.around(order) for order in orders]
+
+    def explain(self, failure: Failure) -> Failure:
+        """Add the remedy, if the protection may be the cause."""
+        if self._method is None:
+            return failure
+        if shutil.disk_usage(self._scratch).free < FULL_BELOW_BYTES:
+            cause = (
+                f"the temporary disk ({self._scratch.parent}) is full of what the launch wrote. "
+                f"Set TMPDIR to a larger disk, or pass --writable PATH ({failure.cause})"
+            )
+            return replace(failure, cause=cause)
+        if REFUSED.search(failure.cause):
+            cause = (
+                f"{failure.cause.rstrip('.')}. If that was a write, the protection of your files "
+                "may have refused it. Send it to {scratch}, or allow it with --writable PATH"
+            )
+            return replace(failure, cause=cause)
+        return failure
+
+
+def _made(path: Path) -> Path:
+    path = Path(os.path.expanduser(path)).resolve()
+    try:
+        if not path.exists():
+            path.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"--writable: cannot make {path}: {error.strerror}.") from None
+    return path
+
+
+def _likely_folders(order: Order) -> list[Path]:
+    """The existing folders nearest to the paths that the command and its environment name."""
+    words = order.job.command.words if order.job.command else []
+    names = [word.rpartition("=")[2] for word in words]
+    names += [value for value in order.variables.values() if value.startswith("/")]
+    found = set()
+    for name in [*names, ".", "~", tempfile.gettempdir()]:
+        path = Path(os.path.realpath(os.path.expanduser(name)))
+        found.add(next(each for each in [path, *path.parents] if os.path.isdir(each)))
+    return sorted(folder for folder in found if os.access(folder, os.W_OK))
