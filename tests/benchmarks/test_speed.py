@@ -35,6 +35,7 @@ def test_the_probe_in_a_step_of_20_ms(scalemark, record):
     scalemark(
         *("run", "--script", f"{sys.executable} {script} found.json {rounds}", "--devices", 1),
         *("--device-type", "cpu", "--repeats", 1, "--warmup", 9, "--steps", 4 * rounds + 5),
+        "--in-place",
     )
     found = json.loads((scalemark.folder / "found.json").read_text())
     what = f"A script's {statistics.median(found['baseline']) * 1000:.0f} ms step, probed / not"

@@ -61,7 +61,7 @@ def test_the_probe_waits_for_the_device_only_at_the_ends_of_a_window(scalemark):
     standins = cuda_shell.variables(MACHINES["dgx-a100"], scalemark.runners)
     done = scalemark(
         *("run", "--script", f"{sys.executable} {HERE / 'counts_waits.py'}", "--devices", 1),
-        *("--repeats", 1, "--warmup", 4, "--steps", 10, "--json"),
+        *("--repeats", 1, "--warmup", 4, "--steps", 10, "--json", "--writable", "."),
         **standins,
     )
     (row,) = json.loads(done.stdout)["cells"]

@@ -34,20 +34,20 @@ def test_a_script_is_swept_and_stopped_without_saving(scripts):
     theirs = scripts.folder / "site"
     theirs.mkdir()
     (theirs / "sitecustomize.py").write_text(
-        "import os\nif 'RANK' in os.environ: open('customised', 'w').close()"
+        "import os\nif 'RANK' in os.environ: print('customised')"
     )
     script = "python train.py saves-on-exit --out saved --batch {per_device_batch}"
     options = "--per-device-batch", 6, "--scaling", "weak", "--python", sys.executable
     path = f"{theirs}:{scripts.scalemark.runners}:{scripts.scalemark.runners.parent / 'src'}"
-    one, two = scripts.rows(script, *options, devices="2", PYTHONPATH=path)
+    one, two = scripts.rows(script, *options, "--in-place", devices="2", PYTHONPATH=path)
     assert [sizes(one), sizes(two)] == [(1, 6, 1, 6), (2, 6, 1, 12)]
     assert two["efficiency"] == pytest.approx(two["samples_per_sec"] / one["samples_per_sec"] / 2)
     assert two["optimizer"] == "SGD" and "other-" not in two["flags"]
     launches = (scripts.folder / "results").glob("*/launches/*_2x6_*.json")
     found = json.loads(next(launches).read_text())["ranks"][0]["anatomy"]
     assert found["buckets"] == [[4 * (12 * 32 + 32 + 32 * 3 + 3), 0]] and found["latency_seconds"]
-    assert "side effects" in scripts.last.stderr
-    assert (scripts.folder / "customised").exists() and not (scripts.folder / "saved").exists()
+    assert "customised" in next(scripts.folder.rglob("script.log")).read_text()
+    assert not (scripts.folder / "saved").exists()
     assert not still_running(scripts.folder)
 
 
@@ -154,7 +154,8 @@ def test_a_script_too_short_for_the_usual_window_is_timed_over_half_of_it(script
         "    optimizer.step()\n"
     )
     (scripts.folder / "long.toml").write_text("[cpu]\nmin_seconds = 600\n")
-    found = scripts("run", "python short.py", "long.toml", "--devices", 1, "--repeats", 2)
+    options = "--devices", 1, "--repeats", 2, "--writable", "."
+    found = scripts("run", "python short.py", "long.toml", *options)
     assert found["cells"][0]["status"] == "ok" and "has only 60 updates" in scripts.last.stderr
     (report,) = scripts.folder.glob("results/*/scaling.md")
     assert "The script is short" in report.read_text()
@@ -179,7 +180,7 @@ def test_ranks_listen_on_loopback_and_go_with_a_killed_manager(scripts):
         "time.sleep(600)\n"
     )
     options = "--script", f"{sys.executable} daemon.py", "--devices", "2,", "--device-type", "cpu"
-    manager = scripts.scalemark.start("run", *options)
+    manager = scripts.scalemark.start("run", *options, "--writable", ".")
     try:
         while len(list(scripts.folder.glob("ready-*"))) < 2 and manager.poll() is None:
             time.sleep(0.1)

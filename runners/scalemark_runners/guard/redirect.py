@@ -126,7 +126,9 @@ class Files:
         def read(path: Any, *arguments: Any, **keywords: Any) -> Any:
             if not isinstance(path, PATH_TYPES) or not path:
                 return usual(path, *arguments, **keywords)
-            entry = self.find(path, keywords.get("dir_fd"), keywords.get("follow_symlinks", follows))
+            entry = self.find(
+                path, keywords.get("dir_fd"), keywords.get("follow_symlinks", follows)
+            )
             try:
                 return usual(_like(path, entry.real), *arguments, **keywords)
             except OSError as error:
