@@ -32,12 +32,8 @@ def nightly(
     threshold: compare.Threshold = "5%",
     drift: compare.Drift = "auto",
     python: options.Python = None,
-    in_place: Annotated[
-        bool, typer.Option("--in-place", help="Let your code change your files, as for `run`.")
-    ] = False,
-    writable: Annotated[
-        list[Path] | None, typer.Option(help="A path that your code may change. Repeatable.")
-    ] = None,
+    in_place: options.InPlace = False,
+    writable: options.Writable = None,
 ) -> None:
     """Run doctor, verify and a suite, and gate the result against earlier nights."""
     from scalemark.analysis.comparison import Decision

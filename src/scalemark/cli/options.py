@@ -105,6 +105,13 @@ Python = Annotated[
 MxnetPython = Annotated[
     str | None, typer.Option(help="A Python that has MXNet and GluonCV.", rich_help_panel=RUN)
 ]
+InPlace = Annotated[
+    bool, typer.Option("--in-place", help="Let your code change your files.", rich_help_panel=RUN)
+]
+Writable = Annotated[
+    list[Path] | None,
+    typer.Option(help="A folder that your code may change. Repeatable.", rich_help_panel=RUN),
+]
 
 
 # By field of `Request`.
@@ -118,10 +125,8 @@ REQUEST_OPTIONS = {
     "resume": option(bool, RUN, "Continue what is in --out.", "--resume"),
     "python": Python,
     "mxnet_python": MxnetPython,
-    "in_place": option(bool, RUN, "Let your own code really change your files.", "--in-place"),
-    "writable": option(
-        list[Path] | None, RUN, "A folder that your own code may really change. Repeatable."
-    ),
+    "in_place": InPlace,
+    "writable": Writable,
 }
 
 
