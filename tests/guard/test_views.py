@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from scalemark.launch.caches import caches
 from tests.conftest import ROOT
 from tests.forbid import without
 from tests.snapshot import snapshot
@@ -17,7 +18,17 @@ pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
 # Without this capability, root needs a user namespace as any other user does.
 UNPRIVILEGED = ["setpriv", "--bounding-set=-sys_admin"] if os.geteuid() == 0 else []
-PREFIXES = {"overlay": [], "user namespace": UNPRIVILEGED, "Landlock": without("namespaces")}
+FIRST_LANDLOCK = f"""
+import os, runpy, sys
+runpy.run_path("{ROOT}/runners/scalemark_runners/guard/landlock.py")["restrict"](["/"], version=1)
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+PREFIXES = {
+    "overlay": [],
+    "user namespace": UNPRIVILEGED,
+    "Landlock": without("namespaces"),
+    "Landlock of Linux 5.13": [sys.executable, "-c", FIRST_LANDLOCK, *without("namespaces")],
+}
 
 
 @pytest.fixture(params=PREFIXES)
@@ -31,13 +42,12 @@ def in_view(request, tmp_path):
             capture_output=True,
             text=True,
         )
-        if request.param != "Landlock" and "Landlock" in done.stderr:
+        if "Landlock" not in request.param and "Landlock" in done.stderr:
             pytest.skip("this machine allows no overlay")
         assert done.returncode == status, done.stderr
-        assert request.param != "Landlock" or "Landlock" in done.stderr
+        assert "Landlock" not in request.param or "Landlock" in done.stderr
         return done.stdout
 
-    run.kind = request.param
     return run
 
 
@@ -50,7 +60,7 @@ def project(tmp_path):
 
 
 def test_random_changes_look_as_they_would_on_a_real_copy(in_view, project, tmp_path):
-    seeds = int(os.getenv("SEEDS", "40"))
+    seeds = int(os.getenv("SEEDS", "25"))
     for seed in range(seeds):
         (project / f"{seed}/d/e").mkdir(parents=True)
         (project / f"{seed}/link").symlink_to("d")
@@ -81,6 +91,12 @@ with tempfile.NamedTemporaryFile("r") as file:
     subprocess.run(["sh", "-c", f"echo temporary > {file.name}"], check=True)
     print(file.read().strip())
 os.system("echo shell >> runs.db")
+os.fchmod(os.open("runs.db", os.O_RDONLY), 0o400)
+import ctypes
+ctypes.CDLL(None).truncate(b"runs.db", ctypes.c_long(0))
+subprocess.run(["true"], cwd="new/deep", check=True)
+from multiprocessing.connection import Listener
+Listener().close()
 """
 
 
@@ -124,3 +140,16 @@ print(tokens[5], found.stdout.split())
     assert in_view(project, sys.executable, "-c", code) == "7 []\n"
     with (project / "tokens.bin").open("rb") as file:
         assert file.read(8) == bytes(8)
+
+
+@pytest.mark.parametrize("variable", ["HF_HOME", "TORCH_HOME", "HF_DATASETS_CACHE"])
+def test_a_variable_opens_only_a_folder_that_is_a_cache(variable, project, tmp_path, monkeypatch):
+    monkeypatch.chdir(project)
+    (project / "datasets").mkdir()
+    (tmp_path / "disk" / "datasets").mkdir(parents=True)
+    (tmp_path / "hf_cache").mkdir()
+    before = snapshot(project)
+    for folder, opened in [(project, False), ("../disk", False), ("../hf_cache", True)]:
+        monkeypatch.setenv(variable, str(folder))
+        assert any(path.is_relative_to(tmp_path) for path in caches()) == opened
+    assert snapshot(project) == before

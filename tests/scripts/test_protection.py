@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import sys
@@ -93,3 +94,16 @@ def test_a_workload_file_changes_nothing(scalemark, out, forbidden):
     options = "--runner", "torch-ddp", "--devices", "2,", "--scaling", "weak", "--repeats", 1
     scalemark("run", "--workload", "mine.py:build", *options, "--steps", 2, "--device-type", "cpu")
     assert snapshot(out) == before and not (scalemark.folder / "__pycache__").exists()
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a folder to another user")
+def test_a_write_below_another_owners_folder_is_redirected(scalemark, out):
+    os.chown(out, 12345, 12345)
+    out.chmod(0o777)
+    (scalemark.folder / "train.py").write_text(
+        f"open('{out}/logs/new', 'w')\nraise ValueError('it got past the write')"
+    )
+    scalemark.prefix = ["setpriv", "--bounding-set=-sys_admin"]
+    done = scalemark(*run(f"{sys.executable} train.py"), status=1)
+    assert "it got past the write" in done.stdout and not (out / "logs" / "new").exists()

@@ -96,8 +96,12 @@ def _spare_large_arrays(folder: str, writable: list[str]) -> None:
     def new(
         kind: type, filename: Any, dtype: Any = "uint8", mode: str = "r+", *more: Any, **named: Any
     ) -> Any:
-        if mode in ("r+", "readwrite") and is_large_original(filename):
-            mode = "copyonwrite"
-        return usual(kind, filename, dtype, mode, *more, **named)
+        if mode not in ("r+", "readwrite") or not is_large_original(filename):
+            return usual(kind, filename, dtype, mode, *more, **named)
+        try:
+            return usual(kind, filename, dtype, "copyonwrite", *more, **named)
+        except OSError:
+            # The kernel refuses that for a file that is larger than the memory.
+            return usual(kind, filename, dtype, "readonly", *more, **named)
 
     memmap.__new__ = staticmethod(new)

@@ -26,7 +26,12 @@ FUNCTIONS = (
     Native("torch.serialization", "save", 1, "f", "w"),
     Native("torch.serialization", "load", 0, "f", "r"),
     Native("torch.jit._serialization", "load", 0, "f", "r"),
-    Native("torch.jit._script", "RecursiveScriptModule.save", 1, "f", "w"),
+    Native("torch", "_C.ScriptModule.save", 1, "filename", "w"),
+    Native("torch", "_C.ScriptFunction.save", 1, "filename", "w"),
+    Native("torch.export", "save", 1, "f", "w"),
+    Native("torchvision.io.image", "write_file", 0, "filename", "w"),
+    Native("torchvision.io.image", "read_file", 0, "path", "r"),
+    Native("subprocess", "Popen._execute_child", 6, "cwd", "r"),
     Native("torch.distributed.rendezvous", "FileStore", 0, "file_name", "a"),
     Native("torch.autograd.profiler", "profile.export_chrome_trace", 1, "path", "w"),
     Native("safetensors", "serialize_file", 1, "filename", "w"),
@@ -54,9 +59,10 @@ def install(files: Files) -> None:
 
 
 def _replace(files: Files, native: Native) -> None:
-    owner_name, _, name = native.function.rpartition(".")
-    module = sys.modules[native.module]
-    owner = getattr(module, owner_name, None) if owner_name else module
+    *owners, name = native.function.split(".")
+    owner: Any = sys.modules[native.module]
+    for each in owners:
+        owner = getattr(owner, each, None)
     # In a version that lacks it, Landlock refuses whatever writes in its place.
     if usual := getattr(owner, name, None):
         setattr(owner, name, _redirected(files, native, usual))

@@ -30,7 +30,6 @@ CHANGERS = {
     "chown": True,
     "lchown": False,
     "utime": True,
-    "truncate": True,
     "setxattr": True,
     "removexattr": True,
 }
@@ -166,6 +165,14 @@ class Files:
             error.filename = os.fspath(path)
             raise
 
+    def truncate(self, path: Any, length: int) -> None:
+        """Through an open file, which is all that an older Landlock can allow."""
+        descriptor = posix.dup(path) if isinstance(path, int) else self.open(path, os.O_WRONLY)
+        try:
+            posix.ftruncate(descriptor, length)
+        finally:
+            posix.close(descriptor)
+
     def getcwd(self) -> str:
         return self.union.as_seen(posix.getcwd())
 
@@ -261,7 +268,8 @@ def install(files: Files) -> None:
     functions: dict[str, Callable[..., Any]] = {"remove": files.unlink, "replace": files.rename}
     functions |= {name: files.reader(name) for name in READERS}
     functions |= {name: files.changer(name) for name in CHANGERS}
-    own = "open getcwd listdir scandir mkdir mkfifo symlink link unlink rmdir rename"
+    functions |= {"fchmod": functions["chmod"], "fchown": functions["chown"]}
+    own = "open truncate getcwd listdir scandir mkdir mkfifo symlink link unlink rmdir rename"
     functions |= {name: getattr(files, name) for name in own.split()}
     abilities = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
     replaced: dict[Any, Replacement] = {usual_open: Replacement("io", "open", files.open_file)}

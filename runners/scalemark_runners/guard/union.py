@@ -57,7 +57,7 @@ class Union:
     """It calls `posix`, because the functions of `os` are the ones being redirected."""
 
     def __init__(self, folder: str, writable: list[str]) -> None:
-        self._folder, self._upper = folder, folder + "/upper"
+        self._upper = folder + "/upper"
         self._writable = tuple(path.rstrip("/") + "/" for path in writable)
         # Every change rewrites these shared bytes, which tells all processes to look up afresh.
         descriptor = posix.open(folder + "/changes", os.O_RDWR | os.O_CREAT, 0o600)
@@ -173,7 +173,9 @@ class Union:
 
     def _copy(self, original: str, place: str, keep_contents: bool) -> None:
         """No process sees half a copy, and of two that copy at once, the first wins."""
-        status, partial = posix.lstat(original), f"{self._folder}/{posix.urandom(8).hex()}"
+        # Beside its place, since Landlock allows no move between folders before Linux 5.19.
+        partial = f"{os.path.dirname(place)}/{REMOVED}{posix.urandom(8).hex()}"
+        status = posix.lstat(original)
         if stat.S_ISLNK(status.st_mode):
             posix.symlink(posix.readlink(original), partial)
         else:
@@ -227,8 +229,12 @@ class Union:
         if target.path.startswith(source.path + "/"):
             raise failure(errno.EINVAL, target.path)
         if self.is_writable(source) and self.is_writable(target):
-            posix.rename(source.path, target.path)
-            return
+            try:
+                posix.rename(source.path, target.path)
+                return
+            except OSError as error:
+                if error.errno != errno.EXDEV:
+                    raise
         if mode_of(target.real):
             self._check_removable(target, stat.S_ISDIR(mode))
         if stat.S_ISDIR(mode):

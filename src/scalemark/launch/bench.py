@@ -145,6 +145,11 @@ class Bench:
                 outcome = run(meeting)
         else:
             outcome = self._on_nodes(cell, task, logs, run)
+        # Several nodes would have to agree to start again.
+        may_retry = workload_named(cell.workload).is_users and link.nodes.count == 1
+        if outcome.failure and may_retry and self.protection.change_method(outcome.failure):
+            self.say(f"The overlay refused a write. Starting again. {self.protection.describe()}")
+            return self.launch(cell, task, logs, timeout, job, here=here)
         if outcome.failure:
             return Outcome(failure=self._hangs.explained(cell, outcome.failure, self.machine))
         return outcome

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
@@ -23,7 +24,7 @@ from scalemark.launch.views import Unavailable, View
 FULL_BELOW_BYTES = 8 << 20
 REFUSED = re.compile(
     r"Read-only file system|Permission denied|Value too large for defined|readonly database|"
-    r"unable to open database|cannot be opened",
+    r"unable to open database|cannot be opened|cross-device link|\bcd: |can't cd",
     re.IGNORECASE,
 )
 # systemd mounts these on demand, and no script reads them.
@@ -61,7 +62,7 @@ def choose_method(scratch: Path) -> Method:
     reasons = []
     for method in methods:
         try:
-            with _view(method, scratch, [], []):
+            with _view(method, scratch, [], [Path.cwd()]):
                 return method
         except Unavailable as reason:
             reasons.append(f"{method.name}: {reason}")
@@ -125,6 +126,17 @@ class Protection:
         with _view(self._method, self._scratch, writable, _likely_folders(orders[0])) as view:
             yield [view.around(order) for order in orders]
 
+    def change_method(self, failure: Failure) -> bool:
+        """Go over to redirection, if the overlay could not write below another owner's folder."""
+        if self._method is not OVERLAY or os.strerror(errno.EOVERFLOW) not in failure.cause:
+            return False
+        try:
+            with _view(REDIRECTION, self._scratch, [], []):
+                self._method = REDIRECTION
+        except Unavailable:
+            return False
+        return True
+
     def explain(self, failure: Failure) -> Failure:
         """Add the remedy, if the protection may be the cause."""
         if self._method is None:
@@ -160,7 +172,7 @@ def _likely_folders(order: Order) -> list[Path]:
     names = [word.rpartition("=")[2] for word in words]
     names += [value for value in order.variables.values() if value.startswith("/")]
     found = set()
-    for name in [*names, ".", "~", tempfile.gettempdir()]:
+    for name in [*names, ".", "~", "/var/tmp", tempfile.gettempdir()]:
         path = Path(os.path.realpath(os.path.expanduser(name)))
         found.add(next(each for each in [path, *path.parents] if os.path.isdir(each)))
     return sorted(folder for folder in found if os.access(folder, os.W_OK))

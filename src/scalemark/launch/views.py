@@ -27,6 +27,8 @@ READY_SECONDS = 30
 DEVICE_FOLDERS = (Path("/dev"), Path("/proc"))
 SHELL_COMMANDS = ("mkdir", "rm", "mv", "cp", "touch")
 MAX_TEMPORARY_ENTRIES = 2000
+# DataLoader's workers make sockets there, and a socket's whole path must fit in 107 bytes.
+MAX_TMPDIR_BYTES = 70
 
 
 class Unavailable(ScalemarkError):
@@ -82,8 +84,9 @@ def redirection(folder: Path, writable: Sequence[Path], likely: Sequence[Path]) 
     (folder / "upper").mkdir()
     variables = _settings(folder, writable, redirect=True)
     variables["TORCHINDUCTOR_CACHE_DIR"] = str(inductor_cache())
-    variables["TMPDIR"] = str(_temporary_folder(folder / "tmp"))
-    yield View(prefix, variables, {"PATH": _shell_commands(folder / "bin")})
+    with _short_name(_temporary_folder(folder / "tmp")) as temporary:
+        variables["TMPDIR"] = str(temporary)
+        yield View(prefix, variables, {"PATH": _shell_commands(folder / "bin")})
 
 
 def _program(name: str) -> tuple[str, ...]:
@@ -105,6 +108,16 @@ def _temporary_folder(path: Path) -> Path:
     for entry in itertools.islice(Path(tempfile.gettempdir()).iterdir(), MAX_TEMPORARY_ENTRIES):
         (path / entry.name).symlink_to(entry)
     return path
+
+
+@contextmanager
+def _short_name(path: Path) -> Iterator[Path]:
+    if len(bytes(path)) <= MAX_TMPDIR_BYTES:
+        yield path
+        return
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        Path(folder, "tmp").symlink_to(path)
+        yield Path(folder, "tmp")
 
 
 def _shell_commands(path: Path) -> Path:
