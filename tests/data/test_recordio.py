@@ -78,9 +78,3 @@ def test_bad_records_are_explained(tmp_path, records, message):
     write_records(tmp_path / "a.rec", records)
     with pytest.raises(UsageError, match=message):
         prepare("imagenet", tmp_path, tmp_path / "out", ("train", "val"))
-
-
-def test_cifar_in_recordio_is_not_scaled_up_as_imagenet(tmp_path):
-    write_records(tmp_path / "train.rec", [record(encoded(noise(32, 32, 3)), 0)])
-    with pytest.raises(UsageError, match="read only for ImageNet"):
-        prepare(family_of(tmp_path), tmp_path, tmp_path / "out")

@@ -53,7 +53,8 @@ class ClassFolders:
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
         paths, labels = self._labelled(split, FAMILIES["cifar10"].classes)
-        return {"images": np.stack([images.cifar_pixels(path) for path in paths]), "labels": labels}
+        pixels = [images.cifar_pixels(path, path) for path in paths]
+        return {"images": np.stack(pixels), "labels": labels}
 
     def files(self, split: str) -> dict[str, np.ndarray]:
         paths, labels = self._labelled(split, FAMILIES["imagenet"].classes)

@@ -43,11 +43,14 @@ def check(source: Source, place: str) -> None:
         image.load()
 
 
-def cifar_pixels(path: str) -> np.ndarray:
-    with _opened(path, path) as image:
+def cifar_pixels(source: Source, place: str) -> np.ndarray:
+    with _opened(source, place) as image:
+        # Decoding alone skips a PNG's checksums, and can give wrong pixels for a damaged one.
+        image.verify()
+    with _opened(source, place) as image:
         if image.size != (SIDE, SIDE):
             raise UsageError(
-                f"{path} is {image.width}x{image.height}, but CIFAR-10 images are {SIDE}x{SIDE}. "
+                f"{place} is {image.width}x{image.height}, but CIFAR-10 images are {SIDE}x{SIDE}. "
                 "Resize it, or use the resnet50-imagenet workload."
             )
         return np.asarray(image.convert("RGB"))

@@ -44,4 +44,7 @@ def _of_folder(path: Path) -> Layout | None:
     for name in cifar.ARCHIVES:
         if (path / name).is_file() and not folders.split_folder(path, "train"):
             return _of_file(path / name)
-    return folders.ClassFolders.at(path)
+    if class_folders := folders.ClassFolders.at(path):
+        return class_folders
+    unpacked = path / recordio.CIFAR_FOLDER
+    return recordio.Records.of_folder(unpacked) if unpacked.is_dir() else None

@@ -1,4 +1,4 @@
-"""Find the records in MXNet's RecordIO files. The runners read the images."""
+"""MXNet's RecordIO files. CIFAR-10 is decoded here; of ImageNet, the records are only found."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ from scalemark.data import folders, images
 from scalemark.errors import UsageError
 from scalemark_runners.protocol.images import RECORDIO_FRAME, recordio_image, recordio_piece
 
-CLASSES = FAMILIES["imagenet"].classes
 VAL_NAME = re.compile(rf"(?<![a-z])({'|'.join(folders.SPLIT_NAMES['val'])})(?![a-z])")
+SPLIT_WORD = re.compile(rf"train(ing)?|{VAL_NAME.pattern}")
+# What MXNet's cifar10.zip unpacks to.
+CIFAR_FOLDER = "cifar"
+RAW_IMAGE_BYTES = 3 * images.SIDE * images.SIDE
+PNG_OR_JPEG = (b"\x89PNG", b"\xff\xd8\xff")
 AGAIN = "Copy or pack it again."
 
 
@@ -34,7 +38,8 @@ class Records:
     @classmethod
     def of_file(cls, path: Path) -> Records:
         beside = [file for file in _by_split(path.parent)["val"] if file != path]
-        return cls(path.parent, {"train": [path], "val": beside})
+        named_alike = [file for file in beside if _set_name(file) == _set_name(path)]
+        return cls(path.parent, {"train": [path], "val": named_alike or beside})
 
     @classmethod
     def of_folder(cls, root: Path) -> Records | None:
@@ -47,18 +52,26 @@ class Records:
         return None
 
     def family(self) -> str:
-        path = self._paths("train")[0]
-        with path.open("rb") as file:
-            return images.family_of(_Reader(file, path).image(0)[0], f"{path} at byte 0")
+        first, *others = self._paths("train")
+        family = _family_of(first)
+        for other in others:
+            if _family_of(other) != family:
+                raise UsageError(
+                    f"{first} and {other} are different data sets: only one has images of "
+                    f"{images.SIDE}x{images.SIDE}. Give the file that you want."
+                )
+        return family
 
     def arrays(self, split: str) -> dict[str, np.ndarray]:
-        raise UsageError(
-            f"{self._paths('train')[0]} is RecordIO, which is read only for ImageNet. "
-            "Give CIFAR-10 as batches, their archive or class folders."
-        )
+        samples: list[tuple[np.ndarray, int]] = []
+        for path in self._paths_of_family(split):
+            with path.open("rb") as file:
+                samples += _Reader(file, path).cifar_samples()
+        pixels, labels = zip(*samples, strict=True)
+        return {"images": np.stack(pixels), "labels": np.array(labels, np.int64)}
 
     def files(self, split: str) -> dict[str, np.ndarray]:
-        paths, entries = self._paths(split), []
+        paths, entries = self._paths_of_family(split), []
         for number, path in enumerate(paths):
             with path.open("rb") as file:
                 offsets = _Reader(file, path).checked_offsets()
@@ -73,6 +86,27 @@ class Records:
         if not self.splits[split]:
             raise UsageError(f"{self.root} has no {split} records. Add {split}.rec to it.")
         return self.splits[split]
+
+    def _paths_of_family(self, split: str) -> list[Path]:
+        """MXNet's examples download CIFAR-10 and ImageNet's validation images to one folder."""
+        family = self.family()
+        paths = [path for path in self._paths(split) if _family_of(path) == family]
+        if not paths:
+            raise UsageError(
+                f"{self.splits[split][0]} and {self.splits['train'][0]} are different data sets: "
+                f"only one has images of {images.SIDE}x{images.SIDE}. Add the right {split}.rec."
+            )
+        return paths
+
+
+def _family_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return images.family_of(_Reader(file, path).image(0)[0], f"{path} at byte 0")
+
+
+def _set_name(path: Path) -> str:
+    """What cifar10_train.rec and cifar10_val.rec have in common."""
+    return SPLIT_WORD.sub("", path.stem.lower())
 
 
 def _by_split(folder: Path) -> dict[str, list[Path]]:
@@ -93,15 +127,18 @@ class _Reader:
     def checked_offsets(self) -> list[int]:
         offsets = self._indexed() or self._scanned()
         for index in images.spot_checks(len(offsets)):
-            place = f"{self._path} at byte {offsets[index]}"
-            encoded, label = self.image(offsets[index])
-            if not 0 <= label < CLASSES:
-                raise UsageError(
-                    f"{place} has the label {label:g}, but the network has {CLASSES} outputs. "
-                    f"Pack it with labels from 0 to {CLASSES - 1}."
-                )
-            images.check(encoded, place)
+            encoded, _ = self._labelled(offsets[index], FAMILIES["imagenet"].classes)
+            images.check(encoded, f"{self._path} at byte {offsets[index]}")
         return offsets
+
+    def cifar_samples(self) -> list[tuple[np.ndarray, int]]:
+        # Every record is read anyway, but only the index shows a cut between two records.
+        self._indexed()
+        samples = []
+        for offset in self._scanned():
+            encoded, label = self._labelled(offset, FAMILIES["cifar10"].classes)
+            samples.append((images.cifar_pixels(encoded, f"{self._path} at byte {offset}"), label))
+        return samples
 
     def image(self, offset: int) -> tuple[io.BytesIO, float]:
         pieces = [os.pread(self._descriptor, size, at) for at, size in self._record(offset)[0]]
@@ -109,7 +146,21 @@ class _Reader:
             encoded, label = recordio_image(pieces)
         except ValueError:
             raise UsageError(f"{self._path} has no image at byte {offset}. {AGAIN}") from None
+        if len(encoded) == RAW_IMAGE_BYTES and not encoded.startswith(PNG_OR_JPEG):
+            raise UsageError(
+                f"{self._path} at byte {offset} seems to hold raw pixels, and nothing tells their "
+                "order. Pack it as PNG, with im2rec or mxnet.recordio.pack_img."
+            )
         return io.BytesIO(encoded), label
+
+    def _labelled(self, offset: int, classes: int) -> tuple[io.BytesIO, int]:
+        encoded, label = self.image(offset)
+        if not (label.is_integer() and 0 <= label < classes):
+            raise UsageError(
+                f"{self._path} at byte {offset} has the label {label:g}, but the network has "
+                f"{classes} outputs. Pack it with whole labels from 0 to {classes - 1}."
+            )
+        return encoded, int(label)
 
     def _scanned(self) -> list[int]:
         offsets, at = [], 0
