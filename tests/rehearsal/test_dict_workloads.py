@@ -55,6 +55,15 @@ def test_every_strategy_trains_and_resumes_as_one_device_does(
             )
 
 
+def test_in_bf16_fsdp_exchanges_float32_as_its_flag_says_and_trains_as_ddp_does(on_cores):
+    weights = {}
+    for strategy in ("ddp", "fsdp"):
+        job = job_for("grouped", strategy=strategy, ranks=2, precision="bf16")
+        (carried, weights[strategy]), _ = on_cores(on_each_rank, scenes.exchanging, job)
+        assert carried == {"torch.float32"}
+    np.testing.assert_allclose(weights["fsdp"], weights["ddp"], atol=1e-6)
+
+
 def test_fsdp_refuses_ddp_options(on_cores):
     with pytest.raises(InputError, match='cannot take the "ddp" options find_unused_parameters'):
         on_cores(on_each_rank, scenes.training, job_for("ragged", strategy="fsdp", ranks=2))

@@ -1,3 +1,5 @@
+import pytest
+
 from scalemark.analysis.comparability import obstacles
 from scalemark.analysis.results import results_of
 from scalemark.analysis.scaling import scaling_table
@@ -38,6 +40,21 @@ def test_a_variable_that_an_older_run_did_not_record_is_no_difference():
     older, plain = manifest(variables={}), manifest(variables={}, records_all_variables=True)
     assert obstacles(older, tuned) == older.differences(tuned) == []
     assert obstacles(plain, tuned) == ["NCCL_BUFFSIZE was unset and is 1"]
+
+
+@pytest.mark.parametrize(
+    ("runner", "precision", "flags"),
+    [
+        ("torch-fsdp", "bf16", "full-precision-exchange"),
+        ("torch-fsdp", "fp16", "full-precision-exchange"),
+        ("torch-fsdp", "fp32", ""),
+        ("torch-ddp", "bf16", ""),
+    ],
+)
+def test_a_16_bit_fsdp_row_says_that_it_exchanged_float32(runner, precision, flags):
+    one, two = (cell(n, runner, precision=precision) for n in (1, 2))
+    table = scaling_table(run_of(measured(one, 100), measured(two, 200)))
+    assert list(table["flags"]) == ["", flags]
 
 
 def test_compressed_rows_are_flagged_and_share_the_plain_baseline():

@@ -69,6 +69,12 @@ COMPRESSED = Flag(
     "Compressed gradients are not the same training.",
     "See how far it strays with scalemark verify, and compare accuracy with scalemark converge.",
 )
+FULL_PRECISION_EXCHANGE = Flag(
+    "full-precision-exchange",
+    "It computed in 16 bits, but exchanged weights and gradients in float32, or in your own "
+    "model's type. torch-ddp sends its gradients the same way.",
+    "To measure FSDP with a MixedPrecisionPolicy, which sends less, give your script to --script.",
+)
 MANY_THREADS = Flag(
     "many-threads",
     "The script computes on more threads than it has cores.",
@@ -134,6 +140,8 @@ def flags_of(
         one_each = cell.devices_per_worker == 1 or len(launches[0].ranks) == cell.devices
         if runner.reduces_locally and one_each:
             yield NO_LOCAL_REDUCTION
+        if runner.strategy == "fsdp" and cell.precision in ("fp16", "bf16"):
+            yield FULL_PRECISION_EXCHANGE
         if not runner.synchronous:
             yield ASYNCHRONOUS
         if cell.device_type == "cuda" and (cell.servers or cell.workers) < cell.workers:

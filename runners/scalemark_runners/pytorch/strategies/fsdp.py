@@ -36,6 +36,8 @@ class FsdpStrategy(SingleStrategy):
         self.refuse_ddp_options("torch-fsdp")
         # A new mesh would make groups of its own, and could choose another card than the seat's.
         mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        # No MixedPrecisionPolicy: it would round the weights that autocast leaves in float32, so
+        # the baseline and DDP would train another model. The row's flag says what is exchanged.
         # Each block is moved as it is cut up, so the whole model is never on the card.
         self._blocks: list[Any] = [fully_shard(block, mesh=mesh) for block in blocks(self.model)]
         root = fully_shard(self.model, mesh=mesh)
