@@ -57,7 +57,7 @@ def test_a_few_bad_steps_are_sound(scripts, words):
     ("words", "check", "evidence", "line"),
     [
         ("last-nan", "not-finite", "loss is not finite on rank 1", ".backward()"),
-        ("nan guarded short", "not-finite", "skips every update", "torch.isfinite(loss)"),
+        thorough("nan guarded short", "not-finite", "skips every update", "torch.isfinite(loss)"),
         thorough("nan float16", "not-finite", "loss scaling skipped", ".backward()"),
         thorough("nan float16 short", "not-finite", "from update 4 on", ".backward()"),
         thorough("no-group", "not-connected", "Ranks 0 and 1 joined no process group", ""),

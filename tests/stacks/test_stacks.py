@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.forbid import without
+
 PYTHON = os.environ.get("STACKS_PYTHON", "")
 pytestmark = pytest.mark.skipif(
     not PYTHON, reason="set STACKS_PYTHON to a Python with transformers, accelerate and lightning"
@@ -81,6 +83,13 @@ def test_audit_finds_no_fault(unchanged, name):
 def test_diagnose_gives_a_verdict(unchanged, name):
     found = unchanged("diagnose", f"python {name}")
     assert found["verdict"] and (found["cell"]["devices"], found["cell"]["global_batch"]) == (2, 8)
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+@pytest.mark.parametrize("command", OPTIONS)
+def test_each_command_works_where_namespaces_are_forbidden(unchanged, scalemark, command, name):
+    scalemark.prefix = without("namespaces")
+    unchanged(command, f"python {name}")
 
 
 @pytest.mark.parametrize("fixed", [1, 2])
