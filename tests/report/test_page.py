@@ -16,7 +16,7 @@ STEPS = {"step_seconds": [0.01, 0.02, 0.09]}
 
 
 def night(day, rate, **changes):
-    parts = (measured(cell(n), r, r, rank=STEPS) for n, r in ((1, 100), (2, rate)))
+    parts = (measured(cell(n), r, r, r, rank=STEPS) for n, r in ((1, 100), (2, rate)))
     return run_of(*parts, started=f"2026-01-0{day}T00:00:00Z", **changes)
 
 

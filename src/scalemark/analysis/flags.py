@@ -31,7 +31,7 @@ class Flag:
 
 NOISY = Flag(
     "noisy",
-    f"Noisy: the rate's interval is wider than ±{NOISY_FACTOR - 1:.0%}.",
+    f"Noisy: its launches alone leave the rate in doubt by over ±{NOISY_FACTOR - 1:.0%}.",
     "Raise --repeats or --steps, and stop other work on the machine.",
 )
 UNSETTLED = Flag(

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from scalemark.analysis.drift import drift_of, with_drift
 from scalemark.analysis.flags import Flag, flags_of, gain_flags
 from scalemark.analysis.observed import truths
 from scalemark.analysis.statistics import (
@@ -50,7 +51,10 @@ class Result:
     reason: str = ""
     log: str = ""
     launches: Sequence[Launch] = ()
+    # Its interval covers the machine's drift between runs.
     rate: Estimate | None = None
+    # Its interval is from the launches alone, for holding it against another cell of this run.
+    rate_in_run: Estimate | None = None
     gain: Gain | None = None
     flags: Sequence[Flag] = ()
 
@@ -65,7 +69,7 @@ class Result:
     @property
     def width(self) -> float:
         """How far its interval reaches, as a share: the efficiency's, or else the rate's."""
-        figure = self.gain.efficiency if self.gain and not self.is_baseline else self.rate
+        figure = self.gain.efficiency if self.gain and not self.is_baseline else self.rate_in_run
         return ((figure and figure.factor) or math.inf) - 1
 
     @property
@@ -89,6 +93,11 @@ def results_of(run: Run) -> list[Result]:
     stopped = any(map(run.manifest.settings.get, ("within", "budget")))
     if stopped:
         results = [replace(r, rate=r.rate and after_stopping(r.rate)) for r in results]
+    results = [replace(result, rate_in_run=result.rate) for result in results]
+    # An import's repeats are separate runs, so their spread already holds the drift.
+    if not run.manifest.imported:
+        drift = drift_of({result.trial: result.launches for result in results}.values())
+        results = [replace(r, rate=r.rate and with_drift(r.rate, drift)) for r in results]
     measured = {result.cell: result for result in results if result.rate}
     gains = _gains(measured, stopped)
     return [_with_gain(r, gains[r.cell]) if r.cell in gains else r for r in results]
@@ -143,10 +152,10 @@ def _gains(measured: dict[Cell, Result], stopped: bool) -> dict[Cell, Gain]:
     paired: dict[bool, dict[Trials, Estimate]] = {False: {}, True: {}}
     for cell, base in bases.items():
         top, bottom, scale = measured[cell], measured[base], base.devices / cell.devices
-        assert top.rate and bottom.rate
+        assert top.rate_in_run and bottom.rate_in_run
         under = {each.heat: each for each in bottom.launches if each.heat is not None}
         pairs = [(each, under[each.heat]) for each in top.launches if each.heat in under]
-        found[cell] = ratio(top.rate, bottom.rate, scale)
+        found[cell] = ratio(top.rate_in_run, bottom.rate_in_run, scale)
         if cell == base and found[cell].log_error is not None:
             # A figure over itself is exactly 1, however noisy it is.
             found[cell] = Estimate(1.0, 0.0, found[cell].degrees_of_freedom)

@@ -73,9 +73,8 @@ def method_of(results: list[Result]) -> str:
         spread = "Each figure is from one launch, so it has no interval; --repeats 3 gives one."
     else:
         launches = str(repeats[0]) if len(repeats) == 1 else f"{repeats[0]} to {repeats[-1]}"
-        spread = (
-            f"Ranges are 95% intervals over {launches} launches. "
-            "A rate's range does not cover changes in the machine's speed between runs."
-        )
+        spread = f"Ranges are 95% intervals over {launches} launches."
+        if not any(result.rate and result.rate.factor for result in results):
+            spread += " The run is too short to give a rate one; --repeats 3 does."
     meaning = "Efficiency is the speed-up over the baseline, divided by the ideal one."
     return f"{meaning} {spread}{_counterparts(results)}"

@@ -67,7 +67,7 @@ def point_of(x: int, estimate: Estimate, scale: float = 1, apart: bool = False) 
 
 def interval_key(lines: Sequence[Line]) -> str:
     bars = any(point.low is not None for line in lines for point in line.points)
-    return "Bars: 95% intervals." if bars else "One repeat gives no interval."
+    return "Bars: 95% intervals." if bars else "Too few repeats for an interval."
 
 
 def _charts(section: Section, labels: list[str], ahead: Mapping[Cell, Outlook]) -> list[Chart]:

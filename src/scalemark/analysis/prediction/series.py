@@ -116,7 +116,8 @@ def _kind(cell: Cell) -> object:
 
 
 def _point(result: Result, first: Cell, per_node: int | None) -> Point:
-    cell, rate = result.cell, result.rate
+    # The drift moves all of a series' points together, so it does not bend the curve.
+    cell, rate = result.cell, result.rate_in_run
     assert rate
     size = Size.packed(cell.devices, per_node) if per_node else Size(cell.devices, cell.nodes)
     # The curve's own range was set on published figures, so it already holds their noise.
