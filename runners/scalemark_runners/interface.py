@@ -115,6 +115,9 @@ class Backend(Protocol):
 
     def peak_device_memory_mb(self) -> float | None: ...
 
+    def free_memory(self) -> None:
+        """Give back what discarded trainers held, and start the peak afresh."""
+
     def tracing(self, path: Path) -> AbstractContextManager[Any]: ...
 
 

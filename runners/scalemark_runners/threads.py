@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -36,3 +37,11 @@ def peak_resident_mb() -> float | None:
     """getrusage would include the parent's, from the fork."""
     match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return round(int(match[1]) / 1024, 1) if match else None
+
+
+def reset_peak_resident() -> None:
+    """Start the peak again, from what is still in use."""
+    # Only glibc has the first, and a sandbox may lack the second.
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")

@@ -5,6 +5,7 @@ MXNet reads threads, autotuning and TF32 from the environment, which the manager
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -95,6 +96,14 @@ class GluonBackend:
     def peak_device_memory_mb(self) -> float | None:
         # MXNet keeps no peak. The manager's NVML samples supply it.
         return None
+
+    def free_memory(self) -> None:
+        gc.collect()
+        # The engine frees an array only once its work is done.
+        mx.nd.waitall()
+        if self.job.seat.device_type == "cuda":
+            for context in tuning.contexts(self.job):
+                context.empty_cache()
 
     @contextmanager
     def tracing(self, path: Path) -> Iterator[None]:

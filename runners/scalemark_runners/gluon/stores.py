@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mxnet as mx
 
@@ -41,11 +41,38 @@ FIRST_SPARE_KEY = 100_000
 _never_freed: list[mx.kv.KVStore] = []
 
 
+class ShiftedStore(mx.kv.KVStore):  # type: ignore[misc]
+    """The same store, with keys that start elsewhere. A server cannot forget a key."""
+
+    def __init__(self, store: mx.kv.KVStore, first_key: int) -> None:
+        super().__init__(store.handle)
+        self._first_key = first_key
+        _never_freed.append(self)
+
+    def init(self, key: int, *more: Any, **named: Any) -> None:
+        super().init(self._first_key + key, *more, **named)
+
+    def push(self, key: int, *more: Any, **named: Any) -> None:
+        super().push(self._first_key + key, *more, **named)
+
+    def pull(self, key: int, *more: Any, **named: Any) -> None:
+        super().pull(self._first_key + key, *more, **named)
+
+    def pushpull(self, key: int, *more: Any, **named: Any) -> None:
+        super().pushpull(self._first_key + key, *more, **named)
+
+
 class Servers:
     def __init__(self, kind: str | None) -> None:
         self.store = mx.kv.create(kind)
         _never_freed.append(self.store)
         self._keys = itertools.count(FIRST_SPARE_KEY)
+        self._parameters = 0
+
+    def store_for(self, parameters: int) -> mx.kv.KVStore:
+        """For a new trainer, which has this many."""
+        first, self._parameters = self._parameters, self._parameters + parameters
+        return ShiftedStore(self.store, first) if first else self.store
 
     def barrier(self) -> None:
         self.store._barrier()

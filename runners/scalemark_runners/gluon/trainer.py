@@ -41,7 +41,9 @@ class GluonTrainer:
         update_batch = job.global_batch // self._pushes
         self._loss_scale = tuning.loss_scale(job, update_batch)
         self._sum_over_mean = update_batch * self._loss_scale
-        store = self._servers.store if self._servers else self._store.kvstore
+        store: Any = self._store.kvstore
+        if self._servers:
+            store = self._servers.store_for(len(self._parameters))
         compress = job.knobs["compress"]
         self._trainer = mx.gluon.Trainer(
             self._parameters,
@@ -143,7 +145,7 @@ class GluonTrainer:
         if self._servers and self._store.asynchronous:
             # Each worker has the weights of its own last pull. The server's are the model.
             for key, parameter in enumerate(self._parameters):
-                self._servers.store.pull(key, parameter.list_data())
+                self._trainer._kvstore.pull(key, parameter.list_data())
         firsts = [parameter.list_data()[0] for parameter in self._statistics]
         joined = mx.nd.concat(*firsts, dim=0)
         if self._servers:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, get_args
 
-from scalemark_runners.protocol import FORMAT_VERSION
+from scalemark_runners.protocol import FORMAT_VERSION, Model
 from scalemark_runners.protocol.schedule import Schedule
 from scalemark_runners.protocol.scripts import Habits, Member, Reading, Weights
 
@@ -97,6 +97,17 @@ class RankResult:
 @dataclass(frozen=True)
 class Measure(Task[RankResult]):
     timing: Timing
+
+
+@dataclass(frozen=True)
+class MeasureEach(Task[list[RankResult]]):
+    timing: Timing
+    # Each takes the place of the job's own model and per-device batch.
+    trials: list[tuple[Model, int]]
+
+    @property
+    def module(self) -> str:
+        return "measure_each"
 
 
 @dataclass(frozen=True)

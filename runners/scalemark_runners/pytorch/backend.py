@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,9 +49,7 @@ class PytorchBackend:
             group.holds(torch.full((1,), 1.0, device=torch.device("cuda", gpu)), 1)
         self._control = strategy_of(job).connect(job)
         # Keep the first exchange out of the peak that the run reports.
-        for gpu in self._gpus:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(gpu)
+        self.free_memory()
 
     def feed(self, job: Job, split: str | None = None) -> Feed:
         return workload_of(job).feed(split, strategy_of(job).memory_format(job))
@@ -101,6 +100,16 @@ class PytorchBackend:
 
     def peak_device_memory_mb(self) -> float | None:
         return max(torch.cuda.max_memory_reserved(gpu) for gpu in self._gpus) / 2**20
+
+    def free_memory(self) -> None:
+        gc.collect()
+        self.drain()
+        if self._gpus:
+            # Each thread that has used a card has one, and replicas have their own threads.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
 
     def tracing(self, path: Path) -> AbstractContextManager[Any]:
         return torch.profiler.profile(on_trace_ready=lambda it: it.export_chrome_trace(str(path)))

@@ -7,15 +7,18 @@ import time
 from dataclasses import replace
 
 from scalemark_runners import loop, pulse, threads
-from scalemark_runners.interface import open_backend
+from scalemark_runners.interface import Backend, open_backend
 from scalemark_runners.protocol import Job
-from scalemark_runners.protocol.tasks import Anatomy, Measure, RankResult
+from scalemark_runners.protocol.tasks import Anatomy, Measure, RankResult, Timing
 
 
 def run(job: Job, task: Measure) -> RankResult:
     backend = open_backend(job)
-    job = backend.job
-    if turns := task.timing.turns:
+    return measure(backend, backend.job, task.timing)
+
+
+def measure(backend: Backend, job: Job, timing: Timing) -> RankResult:
+    if turns := timing.turns:
         pulse.wait_for_turn()
     feed = backend.feed(job)
     trainer = backend.trainer(job)
@@ -29,8 +32,8 @@ def run(job: Job, task: Measure) -> RankResult:
         compile_seconds = time.perf_counter() - start
 
     with backend.noting_buckets(trainer) as buckets:
-        warmup = loop.warm_up(backend, trainer, steps, task.timing, feed.prefetch)
-    count = loop.window_steps(backend, warmup, task.timing)
+        warmup = loop.warm_up(backend, trainer, steps, timing, feed.prefetch)
+    count = loop.window_steps(backend, warmup, timing)
     if turns:
         window = loop.time_turns(backend, trainer, steps, count, turns)
     else:

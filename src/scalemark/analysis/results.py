@@ -73,6 +73,13 @@ class Result:
         return ((figure and figure.factor) or math.inf) - 1
 
     @property
+    def margin(self) -> float:
+        """How far its efficiency's interval reaches, where 0.01 is one point."""
+        if self.gain is None or self.is_baseline:
+            return math.inf
+        return self.gain.efficiency.value * self.width
+
+    @property
     def step_ms(self) -> float | None:
         batch = self.cell.global_batch
         return 1000 * batch / self.rate.value if self.rate and batch else None
@@ -90,7 +97,7 @@ def results_of(run: Run) -> list[Result]:
         by_trial[launch.trial].append(launch)
     results = [_result(row, by_trial[row.trial], run.manifest) for row in run.manifest.rows]
     results = _as_observed(results)
-    stopped = any(map(run.manifest.settings.get, ("within", "budget")))
+    stopped = any(map(run.manifest.settings.get, ("within", "budget", "least_repeats")))
     if stopped:
         results = [replace(r, rate=r.rate and after_stopping(r.rate)) for r in results]
     results = [replace(result, rate_in_run=result.rate) for result in results]
@@ -121,7 +128,8 @@ def _result(row: Row, launches: list[Launch], manifest: Manifest) -> Result:
     if len({launch.ranks[0].observed for launch in good}) > 1:
         return replace(result, status="failed", reason=INCONSTANT)
     found = rate([(launch.samples, launch.seconds) for launch in good])
-    flags = list(flags_of(row.cell, good, found, manifest.repeats))
+    needed = min(manifest.repeats, manifest.settings.get("least_repeats") or manifest.repeats)
+    flags = list(flags_of(row.cell, good, found, needed))
     return replace(result, launches=good, rate=found, flags=flags)
 
 

@@ -93,26 +93,20 @@ def publish(folder: Path, stored: Run, json: bool, sources: Sources | None = Non
 
 
 def _show_plan(resolved: Resolved, rows: list[Row], json: bool) -> None:
-    from scalemark.plan import heats
+    from scalemark.plan.estimate import duration_of
     from scalemark.report.tables import Table
     from scalemark.report.terminal import print_table
 
     settings = resolved.settings
-    planned = [
-        list(h.repeats) for h in heats.planned_heats(rows, settings.repeats, resolved.machine)
-    ]
-    launches = sum(map(len, planned))
-    seconds = sum(heats.rough_seconds(trials, settings, resolved.machine) for trials in planned)
-    if settings.budget and planned:
-        seconds = min(seconds, settings.budget) if settings.within else settings.budget
+    duration = duration_of(rows, settings, resolved.machine)
     if json:
         cells = [
             {**asdict(row.cell), "status": row.status or "planned", "reason": row.reason}
             for row in rows
         ]
         output.print_json(
-            {"device_type": settings.device_type, "launches": launches, "cells": cells}
-            | {"estimated_seconds": round(seconds)}
+            {"device_type": settings.device_type, "launches": duration.launches, "cells": cells}
+            | {"estimated_seconds": round(duration.seconds)}
         )
         return
     console = output.stdout()
@@ -132,7 +126,5 @@ def _show_plan(resolved: Resolved, rows: list[Row], json: bool) -> None:
             Table(["Runner", "Devices", "Per device", "Global", "Plan"], lines, ("Runner", "Plan")),
         )
     runnable = sum(row.trial is not None for row in rows)
-    console.print(f"\n{runnable} of {len(rows)} cells would run, in {launches} launches.")
-    duration = f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"
-    more = ", and --within may add to it" if settings.within else ""
-    console.print(f"That should take about {duration}, by a rough estimate{more}.")
+    console.print(f"\n{runnable} of {len(rows)} cells would run, in {duration.launches} launches.")
+    console.print(f"That should take {duration}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,14 +13,15 @@ from scalemark.commands import progress
 from scalemark.launch.bench import Bench
 from scalemark.launch.causes import Failure, Trouble
 from scalemark.launch.placement import place
+from scalemark.launch.processes import Outcome
 from scalemark.launch.turns import Entrant, Finish, take_turns
 from scalemark.machine import telemetry
 from scalemark.machine.tenants import rivals
 from scalemark.plan.cells import Cell
-from scalemark.plan.heats import Heat, Partners, can_take_turns
+from scalemark.plan.heats import Heat, Partners, can_take_turns, launches_of
 from scalemark.plan.suite import Settings
 from scalemark.store.records import Launch
-from scalemark_runners.protocol.tasks import Measure, RankResult, Timing
+from scalemark_runners.protocol.tasks import Measure, MeasureEach, RankResult, Timing
 
 SHORT_SCRIPT = (
     "The script is short, so it was timed for less time than usual. Give it more epochs or steps."
@@ -49,9 +51,11 @@ class Measurer:
                 self._bench, entrants, self._settings.timeout, self._is_wanted
             ):
                 yield self._record(finish, heat, warnings)
-        for trial in trials:
-            if trial not in together and self._is_wanted(trial):
-                yield self._alone(self._entrant(trial, heat, []), heat)
+        for launch in launches_of([trial for trial in trials if trial not in together]):
+            if len(launch) > 1:
+                yield from self._in_one_launch(launch, heat)
+            else:
+                yield from self._each_alone(launch, heat)
         for trial, repeat in heat.repeats.items():
             if trial not in self.failures and (smaller := self._overflowed(trial)):
                 why = f"not tried: a batch of {smaller.per_device_batch} ran out of memory"
@@ -87,13 +91,51 @@ class Measurer:
         )
         return replace(entrant, timing=replace(timing, min_seconds=seconds))
 
+    def _watched(self, trial: Cell) -> list[str]:
+        """This node's GPUs alone would give a wrong total for a cell that spans several."""
+        return place(trial, self._bench.machine).gpu_uuids if trial.nodes == 1 else []
+
+    def _in_one_launch(self, trials: list[Cell], heat: Heat) -> list[Launch]:
+        bench, first = self._bench, self._entrant(trials[0], heat, [])
+        warnings = self._rivals(first.trial.devices // first.trial.nodes)
+        jobs = [bench.job(trial) for trial in trials]
+        task = MeasureEach(first.timing, [(job.model, job.per_device_batch) for job in jobs])
+        start = time.monotonic()
+        with telemetry.sampling(self._watched(first.trial)) as readings:
+            timeout = self._settings.timeout * len(trials)
+            outcome = bench.launch(first.trial, task, first.logs, timeout)
+        seconds = (time.monotonic() - start) / len(trials)
+        if outcome.failure and outcome.failure.trouble is Trouble.NO_CONNECTION:
+            failed = Outcome[RankResult](failure=outcome.failure)
+            return [self._record(Finish(each, failed, seconds), heat, warnings) for each in trials]
+        if outcome.failure:
+            return self._find_the_failing(trials, heat, outcome.failure)
+        records = []
+        for trial, ranks in zip(trials, zip(*outcome.results, strict=True), strict=True):
+            if trial != first.trial:
+                shutil.copytree(first.logs, self._logs(trial, heat), dirs_exist_ok=True)
+            launch = self._record(Finish(trial, Outcome(list(ranks)), seconds), heat, warnings)
+            records.append(_with_telemetry(launch, readings))
+        return records
+
+    def _find_the_failing(self, trials: list[Cell], heat: Heat, failure: Failure) -> list[Launch]:
+        progress.say(f"A launch of {len(trials)} cells failed. Launching each alone.")
+        records = list(self._each_alone(trials, heat))
+        if any(trial in self.failures for trial in trials):
+            return records
+        warning = f"A launch that it shared with other cells failed: {failure.reason}"
+        return [replace(each, warnings=[*each.warnings, warning]) for each in records]
+
+    def _each_alone(self, trials: list[Cell], heat: Heat) -> Iterator[Launch]:
+        for trial in trials:
+            if self._is_wanted(trial):
+                yield self._alone(self._entrant(trial, heat, []), heat)
+
     def _alone(self, entrant: Entrant, heat: Heat) -> Launch:
         bench, trial = self._bench, entrant.trial
         warnings = self._rivals(trial.devices // trial.nodes)
-        # This node's GPUs alone would give a wrong total for a cell that spans several.
-        watched = place(trial, bench.machine).gpu_uuids if trial.nodes == 1 else []
         start = time.monotonic()
-        with telemetry.sampling(watched) as readings:
+        with telemetry.sampling(self._watched(trial)) as readings:
             task = Measure(self._shortened.get(trial, entrant.timing))
             outcome = bench.launch(trial, task, entrant.logs, self._settings.timeout)
         if outcome.failure and (timing := shortened(task.timing, outcome.failure.updates)):
@@ -102,10 +144,7 @@ class Measurer:
             return self._alone(entrant, heat)
         warnings += [SHORT_SCRIPT] * (trial in self._shortened)
         launch = self._record(Finish(trial, outcome, time.monotonic() - start), heat, warnings)
-        if launch.status != "ok":
-            return launch
-        window = launch.ranks[0].opened_at or 0, launch.seconds
-        return replace(launch, telemetry=telemetry.summarise(readings, *window))
+        return _with_telemetry(launch, readings)
 
     def _record(self, finish: Finish, heat: Heat, warnings: list[str]) -> Launch:
         trial = finish.trial
@@ -124,6 +163,13 @@ class Measurer:
         progress.say(f"{failure.traceback}Failed: {trial.label}: {failure}")
         log = str((failure.log or self._logs(trial, heat)).relative_to(self._folder))
         return replace(launch, status="failed", reason=failure.reason, log=log)
+
+
+def _with_telemetry(launch: Launch, readings: list[telemetry.Reading]) -> Launch:
+    if launch.status != "ok":
+        return launch
+    window = launch.ranks[0].opened_at or 0, launch.seconds
+    return replace(launch, telemetry=telemetry.summarise(readings, *window))
 
 
 def shortened(timing: Timing, updates: int) -> Timing | None:

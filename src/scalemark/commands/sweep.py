@@ -16,7 +16,7 @@ from scalemark.commands.measuring import Measurer
 from scalemark.commands.request import Request, Resolved, resolve
 from scalemark.launch.bench import Bench, open_bench
 from scalemark.launch.link import NodeLost
-from scalemark.plan import heats, planner
+from scalemark.plan import estimate, heats, planner
 from scalemark.plan.cells import Cell, Row
 from scalemark.plan.heats import Heat
 from scalemark.plan.suite import Settings
@@ -25,6 +25,8 @@ from scalemark.store.records import Run
 
 # Where --within gives up on a cell, unless a budget says when to.
 MOST_REPEATS = 30
+# After `least_repeats`, an efficiency that is known to within this needs no more.
+NARROW_ENOUGH = 0.01
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,9 @@ def sweep(request: Request) -> Sweep:
         with own_folder(request, store.RUN, resolved.suite.name) as folder:
             if bench.leads:
                 store.begin(folder / store.MANIFEST, manifest)
+            if not request.resume:
+                duration = estimate.duration_of(rows, settings, bench.machine)
+                progress.say(f"This should take {duration}")
             meet = Meet(bench, settings, rows, folder, began)
             interrupted = meet.hold(request.again)
             run = store.read_run(folder) if bench.leads else None
@@ -104,6 +109,7 @@ class Meet:
         self._trials = list(self._partners)
         self._measurer = Measurer(bench, settings, self._partners, folder)
         self._began = began
+        self._has_table = False
         # The last heat's real time over the guess at it.
         self._pace: dict[str, float] = {}
         self.run = store.read_run(folder) if bench.leads else None
@@ -146,14 +152,19 @@ class Meet:
             for each in launches
             if each.heat is not None and each.heat >= len(planned)
         ]
+        least = settings.least_repeats or settings.repeats
+        needed = len(heats.planned_heats(self._rows, least, machine))
         missing = [
             Heat(heat.number, left)
-            for heat in planned + further
+            for heat in planned[:needed] + further
             if (left := {t: n for t, n in heat.repeats.items() if (t.slug, n) not in done})
         ]
         doubtful = [trial for trial in self._trials if trial.slug in again]
         if missing:
             yield missing
+        for heat in planned[needed:]:
+            if worthwhile := self._worthwhile(heat, done):
+                yield [worthwhile]
         if doubtful:
             yield self._further(doubtful, settings.repeats, planned)
         while (wide := self._widest()) and (more := self._further(wide, 1, planned)):
@@ -166,6 +177,28 @@ class Meet:
             yield [heat]
         if settings.within and (wide := self._widest(capped=False)):
             progress.say(f"{len(wide)} intervals are still wider than ±{settings.within:.1%}.")
+
+    def _worthwhile(self, heat: Heat, done: set[tuple[str, int]]) -> Heat | None:
+        """The part of an optional heat that wide intervals need, and that there is time for."""
+        assert self.run
+        margins: dict[str | None, float] = {}
+        for result in results_of(self.run):
+            if result.rate and not (result.is_baseline and self._serves(result.trial)):
+                margins[result.trial] = max(result.margin, margins.get(result.trial, 0))
+        left = [trial for trial, repeat in heat.repeats.items() if (trial.slug, repeat) not in done]
+        wide = [trial for trial in left if margins.get(trial.slug, 0) > NARROW_ENOUGH]
+        chosen = None
+        wanted: set[Cell] = set()
+        for trial in sorted(wide, key=lambda trial: margins[trial.slug], reverse=True):
+            wanted |= {trial, *self._partners[trial]}
+            larger = Heat(heat.number, {t: heat.repeats[t] for t in left if t in wanted})
+            if self._would_end_at(larger) > estimate.OPTIONAL_UNTIL_SECONDS:
+                break
+            chosen = larger
+        return chosen
+
+    def _serves(self, slug: str | None) -> bool:
+        return any(base.slug == slug for bases in self._partners.values() for base in bases)
 
     def _further(self, trials: list[Cell], times: int, planned: list[Heat]) -> list[Heat]:
         assert self.run
@@ -204,15 +237,18 @@ class Meet:
         return wide if within else wide[: (len(wide) + 1) // 2]
 
     def _guess(self, heat: Heat) -> float:
-        return heats.rough_seconds(list(heat.repeats), self._settings, self._bench.machine)
+        return estimate.rough_seconds(list(heat.repeats), self._settings, self._bench.machine)
 
     def _affords(self, heat: Heat) -> bool:
         """The first heat always runs, and sets the pace by which the others are foreseen."""
         budget = self._settings.budget
-        if not budget or not self._pace:
-            return True
-        pace = self._pace.get(next(iter(heat.repeats)).workload, max(self._pace.values()))
-        return time.monotonic() - self._began + pace * self._guess(heat) <= budget
+        return not budget or not self._pace or self._would_end_at(heat) <= budget
+
+    def _would_end_at(self, heat: Heat) -> float:
+        """In seconds since the command began."""
+        slowest = max(self._pace.values(), default=1)
+        pace = self._pace.get(next(iter(heat.repeats)).workload, slowest)
+        return time.monotonic() - self._began + pace * self._guess(heat)
 
     def _attempt(self, heat: Heat) -> None:
         if not self.agreed(self._affords(heat)):
@@ -230,6 +266,20 @@ class Meet:
                 self.run = replace(self.run, launches=[*kept, launch])
         workload = next(iter(heat.repeats)).workload
         self._pace[workload] = (time.monotonic() - start) / self._guess(heat)
+        if self.run:
+            self._show_progress(self.run)
+
+    def _show_progress(self, run: Run) -> None:
+        # Imported here, so that a plan does not wait for pandas.
+        from scalemark.report.build import write_tables
+
+        write_tables(self._folder, run)
+        launched = {launch.trial for launch in run.launches}
+        if not self._has_table and all(trial.slug in launched for trial in self._trials):
+            self._has_table = True
+            if self._settings.repeats > 1:
+                table = self._folder / "scaling.md"
+                progress.say(f"A first whole table is in {table}. It is rewritten as repeats end.")
 
 
 def _complaints(run: Run, resolved: Resolved, strict: bool) -> list[str]:

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scalemark.catalog.hardware import Machine
-from scalemark.catalog.runners import runner_named
-from scalemark.catalog.workloads import workload_named
+from scalemark.catalog.runners import FRAMEWORK_TITLES, runner_named
+from scalemark.catalog.workloads import SYNTHETIC, workload_named
 from scalemark.plan.cells import Cell, Row, baselines_of
-from scalemark.plan.suite import Settings
 
 # What a process that has imported a framework and holds one of our networks may take.
 GB_PER_PROCESS = 1.2
 # A baseline between two cells is next to both.
 BACK_TO_BACK = 3
-# Rough figures for an estimate: a launch's start-up, and how many cores a GPU is worth.
-START_SECONDS = {"cpu": 7, "cuda": 20}
-CORES_PER_GPU = 500
 
 Partners = Mapping[Cell, Sequence[Cell]]
 
@@ -32,8 +28,13 @@ class Heat:
     @property
     def label(self) -> str:
         first, *others = self.repeats
-        name = "the script" if first.is_script else first.workload
-        return f"{name}, {len(self.repeats)} launches" if others else first.label
+        if not others:
+            return first.label
+        count = len(launches_of(list(self.repeats)))
+        launches = "1 launch" if count == 1 else f"{count} launches"
+        if can_share_a_launch(first):
+            return f"{FRAMEWORK_TITLES[runner_named(first.runner).framework]}, {launches}"
+        return f"{'the script' if first.is_script else first.workload}, {launches}"
 
 
 def partners_of(rows: Iterable[Row]) -> dict[Cell, list[Cell]]:
@@ -57,9 +58,50 @@ def can_take_turns(trial: Cell, machine: Machine) -> bool:
     return trial.device_type == "cpu" and not spoilt and runner_named(trial.runner).synchronous
 
 
-def groups_of(wanted: Iterable[Cell], partners: Partners, machine: Machine) -> list[list[Cell]]:
-    """Every wanted trial at least once, and each beside its baselines."""
+def can_share_a_launch(trial: Cell) -> bool:
+    """Whether it can be timed after others in the same processes, which saves a GPU's start-up.
 
+    Loader processes, compiled code and captured graphs would outlive their trial. A store that sums
+    on the devices sizes its buffers once, for the first network.
+    """
+    runner = runner_named(trial.runner)
+    lasting = trial.data != SYNTHETIC or trial.compile or trial.cuda_graphs
+    return trial.device_type == "cuda" and not lasting and not runner.reduces_locally
+
+
+def _processes(trial: Cell) -> Cell:
+    """Equal for trials that need the same processes."""
+    return replace(trial, workload="", per_device_batch=0, global_batch=0)
+
+
+def launches_of(trials: Sequence[Cell]) -> list[list[Cell]]:
+    """The trials of each launch. The smallest is first, since some GPU buffers never shrink."""
+    launches: dict[Cell, list[Cell]] = {}
+    for trial in trials:
+        key = _processes(trial) if can_share_a_launch(trial) else trial
+        launches.setdefault(key, []).append(trial)
+    return [sorted(launch, key=_work) for launch in launches.values()]
+
+
+def _work(trial: Cell) -> float:
+    return workload_named(trial.workload).core_seconds * trial.global_batch
+
+
+def groups_of(wanted: Iterable[Cell], partners: Partners, machine: Machine) -> list[list[Cell]]:
+    """Every wanted trial at least once, and each with its baselines."""
+    by_baseline: dict[Cell, list[Cell]] = {}
+    others = []
+    for trial in wanted:
+        own = [*partners[trial], trial]
+        if can_share_a_launch(trial):
+            by_baseline.setdefault(_processes(own[0]), []).extend(own)
+        else:
+            others.append(trial)
+    sharing = [list(dict.fromkeys(group)) for group in by_baseline.values()]
+    return sharing + _small_groups(others, partners, machine)
+
+
+def _small_groups(wanted: list[Cell], partners: Partners, machine: Machine) -> list[list[Cell]]:
     def fits(group: list[Cell]) -> bool:
         if len({trial.workload for trial in group}) > 1:
             return False
@@ -68,7 +110,7 @@ def groups_of(wanted: Iterable[Cell], partners: Partners, machine: Machine) -> l
         # A server or a scheduler holds no network.
         return sum(trial.workers for trial in group) * GB_PER_PROCESS <= machine.memory_gb
 
-    wanted, place = list(wanted), {trial: index for index, trial in enumerate(partners)}
+    place = {trial: index for index, trial in enumerate(partners)}
     serving = {base for trial in wanted for base in partners[trial]}
     groups: list[list[Cell]] = []
     for trial in sorted(wanted, key=lambda trial: place[[*partners[trial], trial][0]]):
@@ -91,6 +133,9 @@ def numbered(groups: Iterable[Sequence[Cell]], first: int, done: Mapping[Cell, i
     """`done` has how many repeats of each trial come before these."""
     heats, counts = [], Counter(done)
     for number, group in enumerate(groups, first):
+        # A long heat runs backwards every other time, so that cards warming up favour no cell.
+        if can_share_a_launch(group[0]) and counts[group[0]] % 2:
+            group = group[::-1]
         heats.append(Heat(number, {trial: counts[trial] for trial in group}))
         counts.update(group)
     return heats
@@ -100,19 +145,3 @@ def planned_heats(rows: Iterable[Row], repeats: int, machine: Machine) -> list[H
     """Every trial once, then every trial again, so that drift in the machine hits all alike."""
     partners = partners_of(rows)
     return numbered(groups_of(partners, partners, machine) * repeats, 0, {})
-
-
-def rough_seconds(trials: Sequence[Cell], settings: Settings, machine: Machine) -> float:
-    """A guess at how long these take together, from the size of each network."""
-    total = 0.0
-    for trial in trials:
-        on_cpu = trial.device_type == "cpu"
-        step = trial.global_batch * workload_named(trial.workload).core_seconds
-        step /= min(trial.devices, machine.capacity * trial.nodes) * (
-            1 if on_cpu else CORES_PER_GPU
-        )
-        paired = len(trials) > 1 and can_take_turns(trial, machine)
-        window = max(settings.steps * step, settings.min_seconds, settings.paired_seconds * paired)
-        warmup = max(4 * step, 1) if settings.warmup is None else settings.warmup * step
-        total += START_SECONDS[trial.device_type] + warmup + window
-    return total

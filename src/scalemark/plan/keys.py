@@ -127,6 +127,7 @@ KEYS: dict[str, Check] = {
     "global_batch": by_workload(batches),
     "data": by_workload(text),
     "repeats": whole(1, 1000),
+    "least_repeats": whole(2, 1000),
     "steps": whole(1, 1_000_000),
     "min_seconds": number(86_400, zero=True),
     "paired_seconds": number(86_400, zero=True),

@@ -42,6 +42,7 @@ class Settings:
     timeout: float
     device_type: str
     warmup: int | None = None
+    least_repeats: int | None = None
     paired_seconds: float = 0.0
     within: float | None = None
     budget: float | None = None
@@ -100,6 +101,8 @@ class Suite:
                 merged.pop("script", None)
             if "script" in layer or "script" in merged:
                 for_script |= layer.keys()
+            if "repeats" in layer:
+                merged.pop("least_repeats", None)
             if "steps" in layer:
                 merged["min_seconds"] = 0.0
             if layer.keys() & {"steps", "min_seconds"}:

@@ -48,6 +48,14 @@ def write_reports(
     return results
 
 
+def write_tables(folder: Path, run: Run) -> None:
+    """The two that are quick to make, for a run that is still going."""
+    results = results_of(run)
+    _save(folder, "scaling.csv", as_csv(frame_of(results)))
+    report = report_of(run, results)
+    _save(folder, "scaling.md", as_markdown(report, [[] for _ in report.sections], None))
+
+
 def write_extras(folder: Path, extras: Sequence[Extra]) -> None:
     """The page alone, for a folder that holds no scaling run."""
     outputs.refuse_foreign(folder, [PAGE])
