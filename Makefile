@@ -14,7 +14,7 @@ unexport SCRIPT
 
 # Most tests wait on one process at a time, which leaves a core for another test.
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal -p no:benchmark
-SPEED := tests/benchmarks/test_speed.py tests/benchmarks/test_protection.py --tb=line --benchmark-columns=median,iqr,rounds
+SPEED := $(wildcard tests/benchmarks/test_*.py) --tb=line --benchmark-columns=median,iqr,rounds
 
 .PHONY: nightly gate-study predict-score rehearsal
 .PHONY: help setup bench smoke test test-fast test-thorough perf diagnose-score system-check lint gpu-check

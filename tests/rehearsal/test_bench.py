@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 RUNNERS, COUNTS = ("torch-ddp", "torch-dp"), (1, 2, 4, 8)
 
@@ -33,3 +34,30 @@ def test_eight_gpus_end_in_tables_for_both_pytorch_runners(rehearse, tmp_path):
 
     assert [rank["collectives"] for rank in ranks_on_eight("torch-ddp")] == ["nccl"] * 8
     assert [rank["replica_threads"] for rank in ranks_on_eight("torch-dp")] == ["lasting"]
+
+
+SHARING = (
+    *("run", "--devices", 2, "--runner", "torch-dp", "--workload", "resnet8-cifar10"),
+    *("--per-device-batch", 2, "--global-batch", 6, "--warmup", 1, "--json", "--out", "run"),
+)
+
+
+def test_only_the_failing_cell_of_a_shared_launch_fails(rehearse, scalemark):
+    scalemark.plant(
+        "tasks.measure",
+        "usual = measure\n"
+        "def measure(backend, job, timing):\n"
+        "    assert job.per_device_batch != 6, 'out of memory'\n"
+        "    return usual(backend, job, timing)\n",
+    )
+    done = rehearse(*SHARING, "--steps", 2, "--repeats", 1, status=1)
+    cells = json.loads(done.stdout)["cells"]
+    assert {cell["per_device_batch"]: cell["status"] for cell in cells} == {
+        2: "ok",
+        3: "ok",
+        6: "failed",
+    }
+    for cell in cells:
+        assert "shared" not in str(cell["notes"])
+    launches = map(json.loads, map(Path.read_text, scalemark.folder.glob("run/launches/*_2x*")))
+    assert sorted(launch["ranks"][0]["samples"] for launch in launches) == [2 * 4, 2 * 6]

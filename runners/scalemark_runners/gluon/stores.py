@@ -49,11 +49,8 @@ class ShiftedStore(mx.kv.KVStore):  # type: ignore[misc]
         self._first_key = first_key
         _never_freed.append(self)
 
-    def init(self, key: int, *more: Any, **named: Any) -> None:
-        super().init(self._first_key + key, *more, **named)
-
-    def push(self, key: int, *more: Any, **named: Any) -> None:
-        super().push(self._first_key + key, *more, **named)
+    def broadcast(self, key: int, *more: Any, **named: Any) -> None:
+        super().broadcast(self._first_key + key, *more, **named)
 
     def pull(self, key: int, *more: Any, **named: Any) -> None:
         super().pull(self._first_key + key, *more, **named)

@@ -123,9 +123,10 @@ def _small_groups(wanted: list[Cell], partners: Partners, machine: Machine) -> l
             groups.append(own)
     for group in groups:
         if len(group) == BACK_TO_BACK and not all(can_take_turns(t, machine) for t in group):
-            middle = Counter(base for trial in group for base in partners[trial]).most_common(1)
-            for base, _ in middle:
-                group.insert(1, group.pop(group.index(base)))
+            # The one that is in both pairs: a baseline of two cells, or a cell with two baselines.
+            pairs = [(trial, base) for trial in group for base in partners[trial]]
+            for middle, _ in Counter(each for pair in pairs for each in pair).most_common(1):
+                group.insert(1, group.pop(group.index(middle)))
     return groups
 
 

@@ -1,0 +1,34 @@
+from dataclasses import replace
+
+import pytest
+
+from scalemark.launch.bench import open_bench
+from scalemark.machine.survey import survey
+from scalemark.plan.cells import Cell
+from scalemark_runners.protocol.tasks import Measure, MeasureEach, Timing
+
+TIMING = Timing(steps=2, warmup=1)
+
+
+@pytest.mark.parametrize(
+    ("runner", "knobs"),
+    [
+        ("mxnet-dist-sync", {"servers": 2, "devices_per_worker": 1, "update_on_kvstore": True}),
+        pytest.param("mxnet-device", {}, marks=pytest.mark.thorough),
+        pytest.param("torch-ddp", {}, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_later_trial_of_a_launch_trains_as_it_does_alone(mxnet, tmp_path, runner, knobs):
+    first = Cell("resnet8-cifar10", runner, "", "cpu", 2, 2, 4, oversubscribed=True, **knobs)
+    later = replace(first, workload="resnet14-cifar10", per_device_batch=3, global_batch=6)
+    with open_bench(survey("cpu"), print) as bench:
+        bench.find_frameworks([first], None)
+        trials = [(bench.job(cell).model, cell.per_device_batch) for cell in (first, later)]
+        shared = bench.launch(first, MeasureEach(TIMING, trials), tmp_path, 300)
+        alone = bench.launch(later, Measure(TIMING), tmp_path, 300)
+    assert not shared.failure and not alone.failure
+
+    def facts(ranks):
+        return sorted((rank.rank, rank.samples, rank.digests, rank.loss) for rank in ranks)
+
+    assert facts(second for _, second in shared.results) == facts(alone.results)
