@@ -118,4 +118,3 @@ def test_a_lone_stall_counts_only_where_the_clock_shows_it():
 def test_timestamps_settle_what_the_batch_size_means(load, batch):
     run = load("\n".join(["python train.py -b 64 --gpus 0-3", *stamped([100] * 9, batch)]))
     assert sizes(run) == [(4, batch, 100, "cuda")]
-    assert not any("Assumed" in notice for notice in run.manifest.notices)

@@ -217,14 +217,23 @@ def test_memory_does_not_grow_with_the_log(tmp_path):
     assert peak < 12_000_000
 
 
-def test_an_assumed_batch_is_said_first_and_its_remedy_works_for_several_files(imported):
-    wider = COMMAND.replace("0,1", "0,1,2,3")
-    files = {"a.log": COMMAND + STEADY, "b.log": wider + STEADY}
-    notice = imported(files).manifest.notices[0]
-    assert notice.startswith("Assumed for a.log, b.log") and "--per-device-batch 128" in notice
-    run = imported(files, "--per-device-batch", "128")
-    assert sizes(run) == [(2, 256, 150, "cuda"), (4, 512, 150, "cuda")]
-    assert not any("Assumed" in notice for notice in run.manifest.notices)
+@pytest.mark.parametrize(
+    "log",
+    [COMMAND + speedometer(*["100.000000"] * 3), COMMAND + each("Epoch {n} time 10")],
+    ids=["gluon-script", "epoch-times"],
+)
+def test_the_batch_of_an_unknown_script_is_asked_about(imported, log):
+    files = {"a.log": log, "b.log": log.replace("0,1", "0,1,2,3")}
+    with pytest.raises(UsageError, match="--per-device-batch 128 or --global-batch 128"):
+        imported(files, "--samples", "1000")
+    for option, batches in ("--per-device-batch", (256, 512)), ("--global-batch", (128, 128)):
+        run = imported(files, "--samples", "1000", option, "128")
+        assert sizes(run) == [(2, batches[0], 100, "cuda"), (4, batches[1], 100, "cuda")]
+
+
+def test_an_epochs_time_per_step_gives_its_steps(load):
+    log = each("Epoch: [{n}] Total time: 0:01:40 (0.2500 s / it)")
+    assert sizes(load(log, devices=2, global_batch=64)) == [(2, 64, 256, "")]
 
 
 @pytest.mark.parametrize("launcher", ["mpirun -np 4", "horovodrun -np 4"])
@@ -258,14 +267,14 @@ def test_nodes_come_from_the_launcher(load, command, nodes):
     ],
 )
 def test_epoch_times_give_a_lower_bound(load, line):
-    run = load(COMMAND + each(line), samples=25_000)
+    run = load(COMMAND + each(line), samples=25_000, global_batch=128)
     assert sizes(run) == [(2, 128, 200, "cuda")]
     assert "lower bound" in run.launches[0].warnings[0]
 
 
 def test_elapsed_time_is_not_an_epochs_time(load):
     log = "".join(f"Epoch {n} elapsed {70 + 50 * n}\n" for n in range(5))
-    assert sizes(load(COMMAND + log, samples=10_000)) == [(2, 128, 200, "cuda")]
+    assert sizes(load(COMMAND + log, samples=10_000, global_batch=128)) == [(2, 128, 200, "cuda")]
 
 
 @pytest.mark.parametrize("indent", [2, None])
@@ -285,7 +294,8 @@ def test_trainer_state_gives_the_rate_and_what_was_accumulated(load, indent):
 )
 def test_a_pattern_reads_any_log(imported, group, rate):
     files = {"a.log": COMMAND + "got 900\ngot 300\ngot 100\n"}
-    run = imported(files, "--samples", "1000", "--pattern", rf"got (?P<{group}>\S+)")
+    options = ["--samples", "1000", "--global-batch", "128", "--workers", "1"]
+    run = imported(files, *options, "--pattern", rf"got (?P<{group}>\S+)")
     assert scaling_table(run).samples_per_sec[0] == pytest.approx(rate)
 
 

@@ -41,6 +41,16 @@ def load(imported):
         "per_device_batch,img/s (1 GPU),img/s (2 GPUs)\n64,1000.5,1800.9\n",
         "nodes,GPUs per node,per_device_batch,img/s per node\n1,1,64,1000.5\n2,1,64,900.45\n",
         "GPUs,instance,per_device_batch,img/s\n1,small,64,1000.5\n2,large,64,1800.9\n",
+        "GPUs  Batch per GPU   img/s\n   1             64  1000.5\n   2             64  1800.9\n",
+        "$ cat rates\nGPUs per_device_batch img/s\n1 64 1000.5\n2 64 1800.9\n$ exit\n",
+        "GPUs  Batch/GPU  img/s\n----  ---------  -------\n1     64         1,000.5\n"
+        "2                1,800.9\nRun on 2 days in 2024\n",
+        "   devices  per_device_batch  samples_per_sec\n0        1                64"
+        "           1000.5\n1        2                64           1800.9\n",
+        "\u250f\u2501\u2501\u2513\n\u2503 GPUs \u2503 Batch/GPU \u2503 img/s \u2503\n"
+        "\u2521\u2501\u2501\u2529\n\u2502 1 \u2502 64 \u2502 1000.5 \u2502\n"
+        "\u2502 2 \u2502 64 \u2502 1800.9 \u2502\n\u2514\u2500\u2500\u2518\n",
+        "+---+\n| GPUs | Batch/GPU | img/s |\n+---+\n| 1 | 64 | 1000.5 |\n| 2 | 64 | 1800.9 |\n+---+\n",
     ],
 )
 def test_how_a_table_was_saved_changes_nothing(load, saved):
@@ -93,6 +103,9 @@ def test_our_own_table_comes_back_the_same(load):
         ("workers,GPUs per worker,per_device_batch,img/s\n2,4,64,5\n", "no column devices"),
         (HEADING + "#DIV/0!,64,5\n", "whole number"),
         ("nodes,GPUs per node,per_device_batch,img/s\nn/a,8,64,5\n", "number of nodes"),
+        ("GPUs/node,per_device_batch,img/s\n2,64,5\n", "--column devices=GPUs/node"),
+        ("nodes,GPUs,per_device_batch,img/s\n2,8,64,100\n", "devices_per_node=GPUs"),
+        ("GPUs,per_device_batch,GPU throughput\n2,64,5\n", "cover all devices, or one"),
         (b"PK\x03\x04", "workbook"),
     ],
 )
@@ -196,3 +209,14 @@ def test_each_table_and_rate_column_of_a_readme_is_a_series(load):
 def test_an_unfamiliar_count_that_never_recurs_keeps_nothing_apart(load):
     rows = "901,1,64,100\n917,1,64,102\n930,2,64,180\n955,2,64,181\n"
     assert list(load(f"page faults,{HEADING}{rows}").repeats) == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["{n}x {card}", "{card} x{n}", "{card} ({n} GPUs)", "{n}*{card}"])
+def test_the_device_count_in_a_name_keeps_nothing_apart(load, name):
+    rows = [("T4", 1, 100), ("T4", 4, 360), ("RTX 4090", 1, 50), ("RTX 4090", 4, 120)]
+    text = "".join(
+        f"{name.format(n=n, card=card) if n > 1 else card},{n},64,{rate}\n"
+        for card, n, rate in rows
+    )
+    found = efficiencies(load(f"setup,{HEADING}{text}"))
+    assert found == {("unknown", "T4", ""): 0.9, ("unknown", "RTX 4090", ""): 0.6}

@@ -12,7 +12,7 @@ import typer
 from scalemark.cli import options
 from scalemark.cli.run import publish
 from scalemark.errors import UsageError
-from scalemark.importing.figures import UNITS, Given, option_of
+from scalemark.importing.figures import Given, option_of
 
 COUNTS = "What a file does not say (one value, or one for each file: 2,8)"
 
@@ -35,7 +35,7 @@ def _reading(help_text: str, metavar: str, default: str) -> Any:
 
 def import_files(
     files: Annotated[
-        list[Path], typer.Argument(help="Training logs, or tables in CSV or markdown.")
+        list[Path], typer.Argument(help="Training logs, or tables: CSV, markdown or aligned text.")
     ],
     out: options.Out = None,
     devices: Annotated[list[str] | None, _count("Devices in all.", "--devices", "--gpus")] = None,
@@ -63,7 +63,8 @@ def import_files(
     pattern: Annotated[
         str,
         _reading(
-            "A log's readings, with a group named rate, step_seconds or epoch_seconds.",
+            "A log's readings, with a group named rate, steps_per_sec, step_seconds, step_ms or "
+            "epoch_seconds. A group named step gives the step counter.",
             "REGEX",
             "the known formats",
         ),
@@ -126,13 +127,16 @@ def _column(text: str) -> tuple[str, str]:
 
 
 def _pattern(text: str) -> re.Pattern[str]:
+    from scalemark.importing.units import GROUPS
+
     try:
         pattern = re.compile(text)
     except (re.error, OverflowError) as error:
         raise UsageError(f"--pattern is not a Python regular expression: {error}.") from None
-    if len(pattern.groupindex.keys() & UNITS) != 1:
+    figures = pattern.groupindex.keys() & GROUPS
+    if len(figures) > 1 or not (figures or "step" in pattern.groupindex):
         raise UsageError(
-            f"--pattern needs exactly one group named {' or '.join(UNITS)}, "
-            "such as '(?P<rate>[0-9.]+) img/s'."
+            f"--pattern needs exactly one group named {' or '.join(GROUPS)}, such as "
+            "'(?P<rate>[0-9.]+) img/s'. In a log with timestamps, a group named step is enough."
         )
     return pattern

@@ -83,7 +83,7 @@ def imported_run(files: Sequence[tuple[Path, Given]]) -> Run:
     extracts = list(_read_each_once(files))
     apart, remarks = kept_apart([figure for found, _ in extracts for figure in found])
     figures = _with_common_device_type(apart)
-    notices = [*_assumed(files, extracts), *(notice for _, notice in extracts), *remarks]
+    notices = [*(notice for _, notice in extracts), *remarks]
     repeats: dict[Cell, list[Figure]] = defaultdict(list)
     for figure in figures:
         repeats[replace(figure.cell, workload=masked_name(figure.cell.workload))].append(figure)
@@ -119,14 +119,6 @@ def imported_run(files: Sequence[tuple[Path, Given]]) -> Run:
         id=hashlib.sha256(ascii((rows, launches)).encode()).hexdigest()[:12],
     )
     return Run(manifest, [replace(launch, run=manifest.id) for launch in launches])
-
-
-def _assumed(files: Sequence[tuple[Path, Given]], extracts: list[Extract]) -> list[str]:
-    names: dict[str, dict[str, None]] = defaultdict(dict)
-    for (path, _), (figures, _) in zip(files, extracts, strict=True):
-        for assumption in (each for figure in figures for each in figure.assumptions):
-            names[assumption][path.name] = None
-    return [f"Assumed for {', '.join(paths)}: {text}" for text, paths in names.items()]
 
 
 def _series(cell: Cell, mode: str) -> tuple[object, ...]:

@@ -47,32 +47,36 @@ def devices_and_nodes(entry: Entry, given: Given, in_title: int | None) -> tuple
     return devices, nodes or math.ceil(devices / (each or devices))
 
 
-def check_devices(layout: Layout, rates: list[tuple[int, int, float]]) -> list[str]:
+def check_devices(layout: Layout, rates: list[tuple[int, int, float]]) -> None:
     """Whether "GPUs" beside "nodes" is the total, from each row's devices, nodes and rate."""
     names = set(layout.names)
     if "devices_per_node" in names and not names & {"devices", "nodes"}:
-        title = layout.title("devices_per_node")
-        return [f'each row ran on one node, as "{title}" has no column of nodes beside it.']
+        if "devices_per_node" not in layout.certain:
+            raise UsageError(
+                f'{layout.grid.place()}: "{layout.title("devices_per_node")}" has no column of '
+                "nodes beside it. Add one, or if each row ran on one node, give "
+                f"{layout.option('devices', 'devices_per_node')}."
+            )
+        return
     if not {"devices", "nodes"} <= names or "devices_per_node" in names:
-        return []
+        return
     title = layout.title("devices")
     if "devices" in layout.certain or re.search(r"(?i)total|world", title):
-        return []
+        return
     per_node = layout.option("devices_per_node", "devices")
     pairs = itertools.permutations(set(rates), 2)
-    # More nodes with no more devices would not be faster.
-    if any(devices < nodes for devices, nodes, _ in rates) or any(
-        a[0] == b[0] and a[1] < b[1] and 0 < 1.3 * a[2] < b[2] for a, b in pairs
+    on_one = max((devices for devices, nodes, _ in rates if nodes == 1), default=MAX_COUNT)
+    spread = {devices for devices, nodes, _ in rates if nodes > 1}
+    if (
+        any(devices < nodes for devices, nodes, _ in rates)
+        # More nodes with no more devices would not be faster.
+        or any(a[0] == b[0] and a[1] < b[1] and 0 < 1.3 * a[2] < b[2] for a, b in pairs)
+        or (len(spread) == 1 and max(spread) <= on_one)
     ):
         raise UsageError(
             f'{layout.grid.place()}: "{title}" may count the devices of one node. If so, give '
             f"{per_node}. If it counts them all, give {layout.option('devices', 'devices')}."
         )
-    on_one = max((devices for devices, nodes, _ in rates if nodes == 1), default=MAX_COUNT)
-    spread = {devices for devices, nodes, _ in rates if nodes > 1}
-    if not spread or len(spread) > 1 or max(spread) > on_one:
-        return []
-    return [f'"{title}" counts the devices of all nodes. If it is per node, give {per_node}.']
 
 
 def settle_batch(layout: Layout, entries: list[Entry], given: Given) -> None:

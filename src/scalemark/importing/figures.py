@@ -10,8 +10,6 @@ from scalemark.plan.cells import Cell
 # Far above any real run, and far below what overflows a table's integer column.
 MAX_COUNT = 10**9
 MIN_RATE, MAX_RATE = 1e-9, 1e15
-# What a log's reading can be, as the names of a pattern's groups.
-UNITS = ("rate", "step_seconds", "epoch_seconds")
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,6 @@ class Figure:
     reason: str = ""
     train_samples: int | None = None
     warnings: tuple[str, ...] = ()
-    # What the file left open. Each says how it was taken, and which option changes that.
-    assumptions: tuple[str, ...] = ()
     traits: tuple[Trait, ...] = ()
 
 

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from scalemark.errors import UsageError
+from scalemark.importing.aligned import aligned_grids
 from scalemark.importing.columns import words
 from scalemark.importing.figures import Extract, Given
-from scalemark.importing.formats import formats_for
-from scalemark.importing.grids import HEADING_LINES, grids_in, heading_in
+from scalemark.importing.formats import FORMATS
+from scalemark.importing.grids import HEADING_LINES, RULE, grids_in, heading_in
 from scalemark.importing.lines import lines_of
 from scalemark.importing.logs import read_log
+from scalemark.importing.readings import BAR
 from scalemark.importing.tables import read_tables
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".md", ".markdown"}
@@ -23,17 +25,22 @@ def read_file(path: Path, given: Given, note: Callable[[bytes], None] = lambda _
     head = list(itertools.islice(rest, HEADING_LINES))
     mapped = [title for _, title in given.columns]
     heading = heading_in(head, mapped)
-    formats = formats_for(given.pattern)
-    has_readings = any(form.reading.search(line) for line in head for form in formats)
+    readings = [given.pattern] if given.pattern else [BAR, *(form.reading for form in FORMATS)]
+    has_readings = any(reading.search(line) for line in head for reading in readings)
     named_so = bool(TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]})
     # A few familiar words between commas are not enough to stop a log from being read as one.
     looks_so = heading is not None and heading.known > 1 and heading.is_above_figures(head)
+    # Titles that a delimiter separates say more than the spaces between them.
+    is_delimited = looks_so and heading is not None and heading.delimiter != "|"
+    may_be_aligned = not (is_delimited or has_readings or any(map(RULE.fullmatch, head)))
+    is_aligned = may_be_aligned and bool(aligned_grids(path, head, mapped))
+    looks_so = looks_so or is_aligned
     is_mapped = bool(mapped) and "columns" not in given.shared
     is_table = looks_so and named_so if has_readings else looks_so or named_so or is_mapped
     if not is_table:
         return read_log(path, itertools.chain(head, rest), given)
     lines = [*head, *rest]
-    grids = grids_in(path, lines, heading)
+    grids = aligned_grids(path, lines, mapped) if is_aligned else grids_in(path, lines, heading)
     if not grids:
         return read_log(path, lines, given)
     titles = dict.fromkeys(title for grid in grids for title in grid.titles if title)

@@ -1,11 +1,12 @@
 """The log formats: what a reading looks like, and which scripts print it.
 
-A pattern has one group of `figures.UNITS`, and may have these:
+A pattern has one group of `UNITS`, and may have these:
 
 - `epoch`, `step`, and `steps` for the number in an epoch;
 - `mean`: the reading's running mean over its epoch;
 - `seconds`: the step time that a rate was made from;
-- `recent` and `wait`: the mean step time of the last 20 steps, and the loader's part of it.
+- `recent` and `wait`: the mean step time of the last 20 steps, and the loader's part of it;
+- `per_step`: an epoch's time over its steps.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from scalemark.importing import setups
-from scalemark.importing.figures import UNITS
 from scalemark.importing.header import Header
+
+UNITS = ("rate", "step_seconds", "epoch_seconds")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ EPOCH_TIME = (
     r"\b(?:(?:epoch_|train_)?time(?: cost| taken| elapsed)?|took|elapsed|duration|\w+ed in)"
     rf"(?: ?\(s\))?[\s:=]+(?P<epoch_seconds>{N}(?::\d\d){{0,2}}(?:\.\d+)?"
     r"(?: ?(?:ms|m|mins?|minutes?|h|hours?)\b(?: ?\d[\d.]* ?s)?)?)(?![\d:]|[.,]\d| ?[mh]\d)"
+    r"(?: \((?P<per_step>\d+\.\d+) s / it\))?"
 )
 LOWER_BOUND = "A lower bound: the log has only epoch times, which may include validation."
 
@@ -133,19 +136,3 @@ FORMATS = (
     ),
     Format("epoch time", "", EPOCH_TIME, setups.any_script, warning=LOWER_BOUND),
 )
-
-
-def formats_for(pattern: re.Pattern[str] | None) -> tuple[Format, ...]:
-    if pattern is None:
-        return FORMATS
-    groups = pattern.groupindex
-    return (
-        Format(
-            "--pattern",
-            "",
-            pattern.pattern,
-            setups.any_rate if "rate" in groups else setups.any_script,
-            sampled="step_seconds" in groups,
-            warning=LOWER_BOUND if "epoch_seconds" in groups else "",
-        ),
-    )

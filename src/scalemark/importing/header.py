@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from dataclasses import dataclass, field
 
@@ -81,6 +82,22 @@ MESSAGES = [
         r"train_steps_per_second[\"':=\s]+(?P<steps_per_second>\d+(?:\.\d+)?)",
     )
 ]
+# Settings whose names leave no doubt, however a script prints them.
+SIZE = r"[ _-]?batch[ _-]?size"
+STATED = {
+    name: re.compile(rf"(?i)(?<![a-z_])(?:{title})[\"':=.\s]+(\d{{1,9}})(?![\d.]\d|,\d{{3}}|\d)")
+    for name, title in {
+        "global_batch": rf"(?:global|effective){SIZE}|total train{SIZE}(?: \([^)]*\))?"
+        r"|train_batch_size(?= \.\.\.)",
+        "per_device_batch": rf"(?:local|per[ _-](?:device|gpu)(?:[ _-]train)?){SIZE}"
+        rf"|(?:train_micro_)?{SIZE}[ _-]per[ _-](?:device|gpu)",
+        "accumulate": r"(?:gradient[ _-]accumulation|grad[ _-]accum)(?:[ _-]steps)?"
+        r"|accumulate_grad_batches",
+        "devices": r"world[ _]size(?= \.\.\.|:| \d)",
+        "tokens": r"seq(?:uence)?[ _-]?len(?:gth)?|block_size",
+    }.items()
+}
+STATES = re.compile(r"(?i)size|accum|seq")
 ID_RANGE = re.compile(r"(\d{1,4})(?:(?:-|\.\.)(\d{1,4}))?")
 
 
@@ -91,6 +108,11 @@ class Header:
     printed: dict[str, str] = field(default_factory=dict)
     # pytorch/examples announces each process's GPU.
     gpus_used: set[str] = field(default_factory=set)
+    # By the names in `STATED`.
+    stated: dict[str, int] = field(default_factory=dict)
+
+    def copy(self) -> Header:
+        return copy.deepcopy(self)
 
     def raw(self, name: str) -> str:
         """With its quotes, which tell the GPU numbered '4' from a count of 4."""
@@ -123,6 +145,14 @@ class Header:
     @property
     def opens_a_launch(self) -> bool:
         return bool(OPENING & {*self.typed, *self.printed})
+
+
+def sizes_in(line: str) -> dict[str, int]:
+    if not STATES.search(line):
+        return {}
+    line = COMMENT.sub("", line)
+    found = {name: pattern.search(line) for name, pattern in STATED.items()}
+    return {name: int(match[1]) for name, match in found.items() if match and int(match[1])}
 
 
 def settings_in(line: str) -> Header:

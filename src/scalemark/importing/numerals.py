@@ -59,5 +59,5 @@ def logged(text: str) -> float:
             return sum(float(part) * 60.0**n for n, part in enumerate(reversed(text.split(":"))))
         if text and not DURATION.sub("", text.lower()):
             return sum(float(n) * SECONDS_IN[unit] for n, unit in DURATION.findall(text.lower()))
-        mark = decimal_mark([text])
-        return (mark and number(text, mark)) or math.nan
+        # Scripts print a decimal point whatever the country, so 8,192 is in the thousands.
+        return number(text.replace("_", ""), decimal_mark([text]) or ".") or math.nan

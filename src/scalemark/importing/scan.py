@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from scalemark.importing.formats import Format
-from scalemark.importing.header import MENTIONS, Header, settings_in
+from scalemark.importing.formats import FORMATS
+from scalemark.importing.header import MENTIONS, Header, settings_in, sizes_in
 from scalemark.importing.tally import Tally
+from scalemark.importing.timeline import Timeline
 
 
 @dataclass
 class Part:
     """A header and the readings under it. A log that was appended to has several."""
 
+    timeline: Timeline
     header: Header = field(default_factory=Header)
     # By the format's place in its table.
     tallies: dict[int, Tally] = field(default_factory=dict)
@@ -23,11 +25,34 @@ class Part:
     def tally(self) -> Tally:
         return self.tallies[min(self.tallies)]
 
+    @property
+    def has_readings(self) -> bool:
+        return bool(self.tallies or self.timeline.chosen or self.timeline.unusable)
 
-def parts_of(lines: Iterable[str], formats: Sequence[Format]) -> Iterator[Part]:
-    part, continued = Part(), ""
+    @property
+    def has_training(self) -> bool:
+        bars = (track for track in self.timeline.chosen if not track.kind.is_other_work)
+        return bool(self.tallies) or any(bars)
+
+    def closed(self) -> Part:
+        if self.tallies:
+            self.tally.close()
+        return self
+
+
+def parts_of(lines: Iterable[str], pattern: re.Pattern[str] | None) -> Iterator[Part]:
+    part, continued = Part(Timeline(pattern)), ""
     for line in lines:
-        if line.startswith("# ") or _took_reading(part, line, formats):
+        if line.startswith("# ") or (not pattern and _took_reading(part, line)):
+            continue
+        # Megatron prints its batch on each line, and may raise it as it goes.
+        if stated := sizes_in(line):
+            known = part.header.stated
+            if part.has_training and any(known.get(name, n) != n for name, n in stated.items()):
+                yield part.closed()
+                part = Part(Timeline(pattern), part.header.copy())
+            part.header.stated |= stated
+        if part.timeline.add(line):
             continue
         if continued or MENTIONS.search(line):
             line, continued = continued + line.rstrip(), ""
@@ -35,19 +60,17 @@ def parts_of(lines: Iterable[str], formats: Sequence[Format]) -> Iterator[Part]:
                 continued = line[:-1] + " "
                 continue
             found = settings_in(line)
-            if part.tallies and found.opens_a_launch:
-                part.tally.close()
-                yield part
-                part = Part()
+            if part.has_training and found.opens_a_launch:
+                yield part.closed()
+                part = Part(Timeline(pattern), Header(stated=stated))
             part.header.add(found)
-    if part.tallies:
-        part.tally.close()
-        yield part
+    if part.has_readings:
+        yield part.closed()
 
 
-def _took_reading(part: Part, line: str, formats: Sequence[Format]) -> bool:
+def _took_reading(part: Part, line: str) -> bool:
     """Whether the line is a reading and no more."""
-    for place, form in enumerate(formats):
+    for place, form in enumerate(FORMATS):
         tally = part.tallies.get(place)
         if match := form.reading.search(line):
             if tally is None:

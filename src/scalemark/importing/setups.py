@@ -11,11 +11,15 @@ from scalemark.store.records import UNKNOWN
 
 # Whose batch or rate a number is. A worker is a process or node with devices of its own.
 Scope = Literal["device", "worker", "all"]
+# MXNet's Speedometer serves the Module API, which splits a worker's batch among its GPUs. Gluon
+# scripts print the same line with more decimals. Of those, only GluonCV's are known.
+MODULE_DECIMALS = 2
+GLUON_DECIMALS = 6
 
 
 @dataclass(frozen=True)
 class Setup:
-    """None is what the header does not say. The scopes are the usual ones, and may be wrong."""
+    """None is what the header does not say. The scopes are those in the scripts' source."""
 
     runner: str
     # Of one worker.
@@ -27,7 +31,7 @@ class Setup:
     workers: int | None = 1
     # Scripts that print such a line differ on whose rate it is.
     rate_in_doubt: bool = False
-    batch_in_doubt: bool = True
+    batch_in_doubt: bool = False
     # It may be one worker's log, with nothing in it about the others.
     may_have_workers: bool = False
     nodes: int = 1
@@ -81,17 +85,20 @@ def _one_mxnet_worker(header: Header) -> Setup:
     batch, store = header.count("batch_size"), header.text("kv_store")
     runner = f"mxnet-{store.replace('_', '-')}" if store else "mxnet"
     gpus = header.count("worker_gpus") or header.count("num_gpus")
+    decimals = header.count("rate_decimals")
     if gpus is not None:
         kind = "cuda" if gpus else "cpu"
         setup = Setup(runner if store else "gluoncv", gpus or 1, batch, "device", kind)
+        setup = replace(setup, batch_in_doubt=decimals == MODULE_DECIMALS)
         if total := header.count("worker_batch"):
             setup = replace(setup, batch=total, batch_of="worker", batch_in_doubt=False)
         return replace(setup, accumulate=header.count("accumulate") or 1)
+    in_doubt = decimals == GLUON_DECIMALS
     if contexts := header.text("contexts"):
         kind = "cuda" if "gpu" in contexts else "cpu"
-        return Setup(runner, contexts.count("("), batch, "worker", kind)
+        return Setup(runner, contexts.count("("), batch, "worker", kind, batch_in_doubt=in_doubt)
     kind = "cuda" if header.listed("gpus") else ""
-    return Setup(runner, _listed_gpus(header), batch, "worker", kind)
+    return Setup(runner, _listed_gpus(header), batch, "worker", kind, batch_in_doubt=in_doubt)
 
 
 def mxnet(header: Header) -> Setup:
@@ -176,10 +183,8 @@ def examples(header: Header) -> Setup:
 
 def any_script(header: Header) -> Setup:
     if _has_launcher(header) or header.count("world_size"):
-        return per_process(UNKNOWN, header)
-    gpus = header.count("num_gpus") or _listed_gpus(header)
-    return Setup(UNKNOWN, gpus, header.count("batch_size"), "all", "cuda" if gpus else "")
-
-
-def any_rate(header: Header) -> Setup:
-    return replace(any_script(header), rate_in_doubt=True)
+        setup = per_process(UNKNOWN, header)
+    else:
+        gpus = header.count("num_gpus") or _listed_gpus(header)
+        setup = Setup(UNKNOWN, gpus, header.count("batch_size"), "all", "cuda" if gpus else "")
+    return replace(setup, devices=header.stated.get("devices", setup.devices), batch_in_doubt=True)

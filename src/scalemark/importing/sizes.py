@@ -14,7 +14,6 @@ from scalemark.importing.setups import Scope, Setup
 from scalemark.importing.tally import Tally
 
 BATCHES = ("per_device_batch", "global_batch")
-SCOPES = {"device": "per device", "worker": "per worker or node", "all": "the global batch"}
 
 # The least and the most samples that a step can have.
 Range = tuple[float, float]
@@ -27,7 +26,6 @@ class Referee:
     path: Path
     given: Given
     remarks: list[str] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
 
     def settle(self, name: str, logged: int | None) -> int | None:
         told = self.given.counts.get(name)
@@ -66,23 +64,73 @@ def sizes_of(setup: Setup, header: Header, tally: Tally, referee: Referee) -> Si
         rates = 1
     if rates > 1:
         referee.remarks.append(f"Its rates are per rank, and were multiplied by {rates}.")
-    elif setup.rate_in_doubt and devices > 1 and not step and "workers" not in counts:
-        referee.assumptions.append(
-            "each logged rate covers all devices. If it is of one process, give the number of "
-            "processes with --workers."
-        )
     step = step and (step[0] * rates, step[1] * rates)
     accumulate = setup.accumulate
     if tally.form.whole_run and step and setup.batch and not counts.keys() & BATCHES:
         # Trainer's state has the batch of one pass, and the samples of one update.
         accumulate = max(1, round(step[1] / (setup.batch * devices)))
     batch = _batch(setup, tally, step, (devices, workers or 1, accumulate), referee)
+    return _checked(Sizes(devices, batch, accumulate, rates), referee)
+
+
+def sizes_of_any_script(setup: Setup, header: Header, referee: Referee) -> Sizes:
+    """With no source to go by, only an option or a name that leaves no doubt gives the batch."""
+    told, stated = referee.given.counts, header.stated
+    devices = referee.settle("devices", setup.devices)
+    if not devices:
+        known = setup.batch or (told.keys() | stated.keys()) & {*BATCHES}
+        also = "" if known else ", and --per-device-batch or --global-batch"
+        raise referee.lack("how many devices it ran on", f"--devices{also}")
+    each, whole = (referee.settle(name, stated.get(name)) for name in BATCHES)
+    accumulate = stated.get("accumulate", setup.accumulate)
+    if not (each or whole):
+        if not setup.batch:
+            raise referee.lack("what the batch size was", "--per-device-batch or --global-batch")
+        if devices > 1:
+            raise _whose_batch(setup.batch, referee)
+        each = setup.batch
+    if each and not whole:
+        whole = each * devices
+        if accumulate > 1:
+            raise referee.lack(
+                f"whether a step is one batch or the {accumulate} that it accumulates",
+                f"--global-batch {whole * accumulate} if it counts updates, or --global-batch "
+                f"{whole} if it counts batches",
+            )
+    assert whole
+    passes, rest = divmod(whole, (each or whole) * devices)
+    if each and told.keys() >= {*BATCHES} and (rest or passes not in (1, accumulate)):
+        raise _two_batches(each, whole, devices, referee)
+    if each and rest and "per_device_batch" in told:
+        referee.remarks.append(f"--per-device-batch {each} was used, not the log's own {whole}.")
+        whole, passes, rest = each * devices, 1, 0
+    if not each and whole % (devices * accumulate) == 0:
+        passes, rest = accumulate, 0
+    return _checked(Sizes(devices, whole, 1 if rest else passes, 1), referee)
+
+
+def _checked(sizes: Sizes, referee: Referee) -> Sizes:
+    devices, batch = sizes.devices, sizes.global_batch
     if max(devices, batch) > MAX_COUNT or batch < devices:
         raise UsageError(
             f"{referee.path}: a global batch of {batch} on {devices} devices cannot be right. "
             "Give --devices, and --per-device-batch or --global-batch."
         )
-    return Sizes(devices, batch, accumulate, rates)
+    return sizes
+
+
+def _whose_batch(batch: int, referee: Referee) -> UsageError:
+    return referee.lack(
+        f"whether its batch size, {batch}, is per device or global",
+        f"--per-device-batch {batch} or --global-batch {batch}",
+    )
+
+
+def _two_batches(each: int, whole: int, devices: int, referee: Referee) -> UsageError:
+    return UsageError(
+        f"{referee.path}: --per-device-batch {each} on {devices} devices is not "
+        f"--global-batch {whole}. Give only one of them."
+    )
 
 
 def _samples_in_a_step(header: Header, tally: Tally) -> Range | None:
@@ -117,9 +165,6 @@ def _workers(
     if told == 1:
         return workers or 1, 1
     if told:
-        if setup.rate_of == "all" and workers == 1:
-            # The script is unknown, and the header's devices are already those of all processes.
-            return 1, told
         workers = referee.settle("workers", workers) or told
         return workers, workers
     if not workers and setup.devices and counts.get("devices", 0) % setup.devices == 0:
@@ -130,9 +175,6 @@ def _workers(
     if workers and _fits(own * workers, step):
         return workers, 1
     if workers and (setup.rate_of == "worker" or _fits(own, step)):
-        referee.assumptions.append(
-            "each logged rate is one worker's. If it covers all of them, give --workers 1."
-        )
         return workers, workers
     # A script that adds up its workers prints each step once.
     if setup.rate_of == "all" and tally.repeated <= tally.printed.count / 4:
@@ -152,35 +194,26 @@ def _batch(
     passes, told = devices * accumulate, referee.given.counts
     each, whole = told.get("per_device_batch"), told.get("global_batch")
     if each and whole and whole != each * passes:
-        raise UsageError(
-            f"{referee.path}: --per-device-batch {each} on {devices} devices is not "
-            f"--global-batch {whole}. Give only one of them."
-        )
+        raise _two_batches(each, whole, devices, referee)
     exact = "seconds" in tally.groups or tally.form.whole_run
-    logged, scope, sure = _only_batch(step, passes) if exact else None, None, True
+    logged = _only_batch(step, passes) if exact else None
     if setup.batch:
         times: dict[Scope, int] = {"device": devices, "all": 1, "worker": workers}
         meanings = {name: setup.batch * n * accumulate for name, n in times.items()}
         fitting = [name for name in (setup.batch_of, *times) if _fits(meanings[name], step)]
         scope = fitting[0] if fitting else setup.batch_of
-        logged, sure = meanings[scope], bool(fitting) or not setup.batch_in_doubt or devices == 1
+        logged = meanings[scope]
         # An option that repeats the log's number says what that number means.
-        if not sure and setup.batch in (each, whole):
+        if not fitting and devices > 1 and setup.batch in (each, whole):
             return each * passes if each else setup.batch
+        if not fitting and devices > 1 and setup.batch_in_doubt:
+            if not (each or whole):
+                raise _whose_batch(setup.batch, referee)
+            logged = None
     if each:
         batch = (referee.settle("per_device_batch", logged and logged // passes) or each) * passes
     elif not (batch := referee.settle("global_batch", logged) or 0):
         raise referee.lack("what the batch size was", "--per-device-batch or --global-batch")
-    if scope and not sure and batch == logged and batch not in (whole, (each or 0) * passes):
-        if scope == "worker" and workers in (1, devices):
-            scope = "all" if workers == 1 else "device"
-        others: list[Scope] = [name for name in ("device", "all") if name != scope]
-        options = {"device": "--per-device-batch", "all": "--global-batch"}
-        changes = [f"If it is {SCOPES[o]}, give {options[o]} {setup.batch}." for o in others]
-        referee.assumptions.append(
-            f"the logged batch size, {setup.batch}, is {SCOPES[scope]}. Scripts differ on this. "
-            + " ".join(changes)
-        )
     if exact and step and not _fits(batch, step):
         referee.remarks.append(
             f"Its rate and step time give a global batch of about {step[1]:,.0f}, not {batch:,}. "

@@ -76,14 +76,14 @@ def by_clock(_: Stretch, first: Point, last: Point) -> float | None:
     if not (stamps[0] and stamps[1]):
         return None
     try:
-        seconds = _moment(stamps[1]) - _moment(stamps[0])
+        seconds = moment(stamps[1]) - moment(stamps[0])
     except ValueError:
         return None
     # Whole seconds say little about a short time.
     return seconds if stamps[0][7] or seconds >= 20 else None
 
 
-def _moment(stamp: re.Match[str]) -> float:
+def moment(stamp: re.Match[str]) -> float:
     year, month, day, hour, minute, second = (int(part or 1) for part in stamp.groups()[:6])
     whole = datetime(year, month, day, hour, minute, second, tzinfo=UTC)
     return whole.timestamp() + float(f"0.{stamp[7] or 0}")

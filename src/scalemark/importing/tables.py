@@ -68,8 +68,7 @@ def read_tables(path: Path, grids: list[Grid], given: Given) -> Extract:
     if not any(figure.samples_per_sec for figure in figures):
         raise UsageError(f"{path} has no row with a {RATE}. Add one under the column names.")
     if len(grids) - len(refusals) > 1 and given.counts.keys() & BATCHES:
-        same = "the batch that was given holds for all its tables. If not, split the file."
-        figures = [replace(figure, assumptions=(*figure.assumptions, same)) for figure in figures]
+        remarks.append("The batch that was given was used for all its tables.")
     if refusals:
         lines = ", ".join(map(str, refusals))
         remarks.append(f"Left out tables with no clear rate, devices or batch, at lines: {lines}.")
@@ -86,12 +85,16 @@ def _figures(grid: Grid, given: Given, remarks: list[str]) -> list[Figure]:
     for column, unit in layout.rates.items():
         found = [_figure(entry, column, unit, mark, given) for entry in entries]
         sizes = [(f.cell.devices, f.cell.nodes, f.samples_per_sec) for f in found]
-        assumptions = tuple(counts.check_devices(layout, sizes))
+        counts.check_devices(layout, sizes)
         title = grid.titles[column]
-        if not unit.per and re.search(rf"\b(?:{DEVICE}|{NODE}|single|local)\b", unit.label):
-            remedy = f'--column "samples_per_sec_per_device={title}"'
-            assumptions += (f'"{title}" covers all devices. If it is per device, give {remedy}.',)
-        figures += [replace(figure, assumptions=assumptions) for figure in found]
+        hints_at_share = re.search(rf"\b(?:{DEVICE}|{NODE}|single|local)\b", unit.label)
+        several = any(devices > 1 for devices, _, _ in sizes)
+        if hints_at_share and several and not unit.per and RATE not in layout.certain:
+            raise UsageError(
+                f'{grid.place()}: does "{title}" cover all devices, or one? Give '
+                f'--column "{RATE}={title}" or --column "samples_per_sec_per_device={title}".'
+            )
+        figures += found
         if unit.per or unit.factor or unit.steps or (unit.period or 1) > 1:
             remarks.append(f'"{title}" was converted to samples per second over all devices.')
         elif unit.label or not unit.period:
@@ -161,16 +164,25 @@ def _figure(entry: Entry, column: int, unit: Unit, mark: str, given: Given) -> F
     status, reason = _status(entry, column)
     rate = _rate(entry, column, unit, mark, cell) if status == "ok" else 0
     label = unit.label if precision or unit.label not in PRECISIONS else ""
-    traits = (*_traits(entry), Trait("rate column", label))
+    traits = (*_traits(entry, devices), Trait("rate column", label))
     return Figure(
         cell, rate, mode_if_alone, status, reason, given.counts.get("samples"), traits=traits
     )
 
 
-def _traits(entry: Entry) -> list[Trait]:
+def _without_count(name: str, devices: int) -> str:
+    """On two devices, "2x Card A" is of the same series as "Card A" on one."""
+    times = "[x\u00d7*]"
+    count = rf"(?:{devices} ?(?:{times}|{DEVICE}s?)|{times} ?{devices})"
+    leading = rf"^(?:{devices} ?{times}[ _-]?|{count}[ _-]+|{devices} (?=[a-z]))"
+    rest = re.sub(rf"(?i){leading}|[ ,_-]+{count}$| ?\({count}\)", "", name, count=1)
+    return rest if re.search(r"[^\W\d]", rest) else name
+
+
+def _traits(entry: Entry, devices: int) -> list[Trait]:
     named = enumerate(zip(entry.layout.grid.titles, entry.layout.names, strict=True))
     traits = [
-        Trait(title, entry.text(index), is_setting=name == SERIES)
+        Trait(title, _without_count(entry.text(index), devices), is_setting=name == SERIES)
         for index, (title, name) in named
         if name in (SERIES, OTHER)
     ]

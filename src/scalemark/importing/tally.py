@@ -47,10 +47,14 @@ class Costs:
     def mean(self) -> float:
         return sum(total for _, total in self.shapes.values()) / self.count
 
+    @property
+    def decimals(self) -> int:
+        return max(self.shapes, key=lambda decimals: self.shapes[decimals][0])
+
     def sound(self) -> tuple[float, int]:
         """The mean without the readings that look torn, and how many those are."""
-        decimals, (count, total) = max(self.shapes.items(), key=lambda item: item[1][0])
-        if count >= 0.8 * self.count and decimals <= 6:
+        count, total = self.shapes[self.decimals]
+        if count >= 0.8 * self.count and self.decimals <= 6:
             alike = [s for s in self.shapes.values() if s[1] / s[0] <= 3 * total / count]
             if torn := self.count - int(sum(n for n, _ in alike)):
                 return sum(time for _, time in alike) / (self.count - torn), torn
@@ -74,7 +78,7 @@ class Tally:
         self.steps: list[tuple[float, float]] = []
         # Of epoch times: the first and last, how often they rose, and how often an epoch had two.
         self.first_value = self.last_value = 0.0
-        self.rises = self.clashes = 0
+        self.rises = self.clashes = self.steps_in_epoch = 0
         self._first: tuple[str | None, int | None] | None = None
         self._line, self._lowest_step = "", math.inf
         self._stretch = Stretch(None)
@@ -98,6 +102,8 @@ class Tally:
             self._place(epoch, step, match)
         elif cost and self.form.unit == "epoch_seconds":
             self._follow(epoch, cost)
+            if per_step := float(match.groupdict().get("per_step") or 0):
+                self.steps_in_epoch = round(cost / per_step)
         waited = self.form.sampled and step is not None and step <= 1
         if (opening or waited) and not self.form.whole_run:
             self.warmup += 1

@@ -1,0 +1,244 @@
+"""The rate of a log of any script: its figures, held against its own clock and step counter."""
+
+from __future__ import annotations
+
+import math
+import re
+import shlex
+import statistics
+from dataclasses import dataclass
+
+from scalemark.errors import UsageError
+from scalemark.importing import hints
+from scalemark.importing.intervals import Course, Interval, clock_per_step, mean_cost
+from scalemark.importing.rates import AGREE_WITHIN
+from scalemark.importing.sizes import Referee, Sizes
+from scalemark.importing.timeline import Track
+from scalemark.importing.units import LogUnit
+
+# Nearer to the clock than this, the printed figures are used, since they have more digits.
+SAME_WITHIN = 0.02
+# The most that the clock's rounding may move a rate that comes from it alone.
+CLOCK_ERROR = 0.05
+# Where the clock also counts validation, it can only show a figure to be far out.
+PAUSES_AT_MOST = 5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    track: Track
+    course: Course
+    sizes: Sizes
+    referee: Referee
+    # Of an epoch.
+    samples: int | None
+    # In a sample.
+    tokens: int | None
+
+    def refusal(self, text: str) -> UsageError:
+        return UsageError(f"{self.referee.path}: {text}")
+
+
+def checked_rate(evidence: Evidence) -> float:
+    unit, course = evidence.track.kind.unit, evidence.course
+    has_clock = any(interval.seconds for interval in course.timed)
+    if unit and unit.work == "token" and not evidence.tokens:
+        if not has_clock:
+            raise evidence.refusal(
+                "its figure counts tokens, and the log has no sequence length or timestamps. Give "
+                "a --pattern for the time of a step, or add a line such as 'sequence length 2048'."
+            )
+        evidence.referee.remarks.append("Its figure counts tokens, so the timestamps were used.")
+        unit = None
+    if not unit:
+        return _from_clock(evidence)
+    choices = _choices_of_workers(evidence, unit)
+    if has_clock and unit.work != "epoch" and not _counts_samples(evidence, unit, choices):
+        return _against_clock(evidence, unit, choices)
+    workers = _only(evidence, unit, choices)
+    scale = _work_in_a_count(evidence, unit) / workers
+    _check_loosely(evidence, unit, scale)
+    return _samples_in_a_count(evidence) / (scale * mean_cost(course.intervals))
+
+
+def _samples_in_a_count(evidence: Evidence) -> int:
+    if evidence.track.kind.counts != "epoch":
+        return evidence.sizes.global_batch
+    if not evidence.samples:
+        lacking = "how many samples an epoch has, and has only epoch times"
+        raise evidence.referee.lack(lacking, "--samples")
+    return evidence.samples
+
+
+def _work_in_a_count(evidence: Evidence, unit: LogUnit) -> float:
+    """How many of the unit's samples, tokens or steps make one count, on all devices."""
+    batch = evidence.sizes.global_batch
+    return {"sample": batch, "token": batch * (evidence.tokens or 0)}.get(unit.work or "", 1)
+
+
+def _choices_of_workers(evidence: Evidence, unit: LogUnit) -> list[int]:
+    """How many of the logged rates may make the whole."""
+    sizes, told = evidence.sizes, evidence.referee.given.counts.get("workers")
+    if unit.work not in ("sample", "token") or sizes.devices == 1:
+        return [1]
+    if told:
+        return [told]
+    if unit.scope == "device":
+        return [sizes.devices]
+    return [1, sizes.devices]
+
+
+def _only(evidence: Evidence, unit: LogUnit, choices: list[int]) -> int:
+    if len(choices) > 1 and (unit.scope != "all" or evidence.course.is_repeated):
+        raise evidence.referee.lack(
+            "whether its figure is of one process or of all",
+            f"--workers {choices[-1]} if each device's process logged its own, or --workers 1 if "
+            "it covers all devices",
+        )
+    if choices[0] > 1:
+        evidence.referee.remarks.append(
+            f"Its rates are per rank, and were multiplied by {choices[0]}."
+        )
+    return choices[0]
+
+
+def _from_clock(evidence: Evidence) -> float:
+    course, kind = evidence.course, evidence.track.kind
+    timed = course.timed
+    if kind.counts == "epoch" and not timed:
+        timed = [Interval(i.steps, None, i.with_pause) for i in course.intervals if i.with_pause]
+    seconds = sum(interval.seconds or 0 for interval in timed)
+    if not timed:
+        raise evidence.refusal(
+            "no two of its steps have timestamps and only training between them. "
+            f"Give {hints.PATTERN}."
+        )
+    if seconds <= 0 or course.clock_error > CLOCK_ERROR * seconds:
+        raise evidence.refusal(
+            f"its clock shows only {seconds:.0f} seconds of training after warm-up, which is too "
+            "short for its rounding. Give a log of a longer run."
+        )
+    if kind.counts == "sample":
+        unit = LogUnit(is_rate=True, work="sample")
+        return _only(evidence, unit, _choices_of_workers(evidence, unit)) / clock_per_step(timed)
+    return _samples_in_a_count(evidence) / clock_per_step(timed)
+
+
+def _ratios(course: Course) -> tuple[float, float, float]:
+    """The clock's time over the printed costs: in all, in the usual interval, and its error."""
+    timed = course.timed
+    overall = clock_per_step(timed) / mean_cost(timed)
+    long = [i for i in timed if i.cost and (i.seconds or 0) >= 10 * max(i.ticks)]
+    each = [(i.seconds or 0) / i.steps / (i.cost or 1) for i in long]
+    usual = statistics.median(each) if 2 * len(long) > len(timed) else overall
+    return overall, usual, course.clock_error / sum(i.seconds or 0 for i in timed)
+
+
+def _near(one: float, other: float, error: float) -> bool:
+    return abs(math.log(one / other)) <= math.log(1 + AGREE_WITHIN + error)
+
+
+def _counts_samples(evidence: Evidence, unit: LogUnit, choices: list[int]) -> bool:
+    """A counter such as [640/60000] may count samples. It then says nothing about steps."""
+    if (unit.is_rate and not unit.stated) or not evidence.track.kind.total:
+        return False
+    if re.search(r"(?:step|iter\w*|batch)$", evidence.track.kind.title):
+        return False
+    overall, _, error = _ratios(evidence.course)
+    whole = evidence.sizes.global_batch
+    return overall > 0 and any(
+        evidence.course.stride % batch == 0
+        and _near(overall * batch, _work_in_a_count(evidence, unit) / workers, error)
+        for batch in {whole, whole // evidence.sizes.devices} - {1}
+        for workers in choices
+    )
+
+
+def _against_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -> float:
+    course, work = evidence.course, _work_in_a_count(evidence, unit)
+    overall, usual, error = _ratios(course)
+    fitting = [
+        workers
+        for workers in choices
+        if min(overall, usual) > 0
+        and (_near(overall, work / workers, error) or _near(usual, work / workers, error))
+    ]
+    if not fitting:
+        raise _disagreement(evidence, unit, work / choices[0], usual, error)
+    scale = work / _only(evidence, unit, fitting)
+    printed = scale * mean_cost(course.intervals)
+    batch = evidence.sizes.global_batch
+    if abs(overall / scale - 1) <= SAME_WITHIN + error:
+        evidence.referee.remarks.append("The log's clock confirms the rate.")
+        return batch / printed
+    seconds = sum(
+        scale * (i.cost or 0) * i.steps if i.seconds is None else i.seconds
+        for i in course.intervals
+    )
+    evidence.referee.remarks.append(
+        "The rate is from the log's clock, which also counts the time between the printed "
+        f"figures. They give {batch / printed:,.1f} samples/sec."
+    )
+    return batch * course.steps / seconds
+
+
+def _check_loosely(evidence: Evidence, unit: LogUnit, scale: float) -> None:
+    spans = [(i, i.seconds or i.with_pause) for i in evidence.course.intervals]
+    timed = [Interval(i.steps, i.cost, seconds) for i, seconds in spans if seconds]
+    # A counter of samples was already held against the clock.
+    if not timed or (unit.work != "epoch" and any(i.seconds for i in evidence.course.timed)):
+        return
+    ratio = clock_per_step(timed) / mean_cost(timed)
+    error = max(i.ticks[0] for i, seconds in spans if seconds) / (timed[0].seconds or 1)
+    if not scale / (1 + AGREE_WITHIN + error) <= ratio <= PAUSES_AT_MOST * scale:
+        raise _disagreement(evidence, unit, scale, ratio, error)
+
+
+def _disagreement(
+    evidence: Evidence, unit: LogUnit, scale: float, ratio: float, error: float
+) -> UsageError:
+    """`ratio` is the clock's time over the printed costs, and `scale` is what it should be."""
+    cost, count = mean_cost(evidence.course.intervals), evidence.track.kind.counts
+    told = (
+        f"read as {unit}, its figure gives {cost * scale:.4g} seconds for each {count}, but the "
+        f"log's own clock and counter give {cost * ratio:.4g}."
+    )
+    return evidence.refusal(f"{told} {_likely_cause(evidence, unit, cost, ratio, error)}")
+
+
+def _likely_cause(
+    evidence: Evidence, unit: LogUnit, cost: float, ratio: float, error: float
+) -> str:
+    given, sizes, stride = evidence.referee.given, evidence.sizes, evidence.course.stride
+    value, seconds = unit.seconds / cost if unit.is_rate else cost / unit.seconds, cost * ratio
+    if unit.work == "epoch" or min(seconds, value) <= 0 or not given.pattern:
+        return "Give a --pattern that captures the time of training, with its unit beside it."
+    by_group = {
+        "step_ms": ("milliseconds per step", value / 1000),
+        "step_seconds": ("seconds per step", value),
+        "steps_per_sec": ("steps per second", 1 / value),
+        "rate": ("samples per second", sizes.global_batch / value),
+    }
+    for group, (name, implied) in by_group.items():
+        if not unit.stated and _near(implied, seconds, error) and name != str(unit):
+            pattern = shlex.quote(hints.with_group(given.pattern, group))
+            return f"The figure is likely in {name}. Give --pattern {pattern}"
+    clock = f"To use the clock alone, give --pattern {hints.for_counter(evidence.track)}"
+    if unit.work == "sample":
+        step = seconds / cost
+        if "workers" in given.counts:
+            for workers in 1, sizes.devices:
+                if _near(step * workers, sizes.global_batch, error):
+                    return f"The clock agrees with --workers {workers}. Give that."
+        return (
+            f"The figure counts about {step:,.0f} for each step, and the global batch is "
+            f"{sizes.global_batch:,}. If it counts samples, correct the batch or --workers. It "
+            f"may count tokens, or leave out a part of the step. {clock}"
+        )
+    others = {
+        "microseconds per step": value / 1e6,
+        "minutes per step": value * 60,
+        f"the time of {stride:g} steps": cost / stride,
+    }
+    likely = next((name for name, t in others.items() if _near(t, seconds, error)), "")
+    return f"The figure is likely {likely or 'of only a part of the step'}. {clock}"
