@@ -85,7 +85,7 @@ def test_a_figure_that_the_clock_contradicts_is_refused_with_a_remedy(rate, valu
 
 @pytest.mark.parametrize("figure", ["step time (ms): 250.0", "4.0 it/s", "SamplesPerSec=256.0,"])
 def test_an_unknown_format_is_refused_with_a_pattern_that_reads_it(rate, figure):
-    text = log(f"[{{at}}] step={{step}}, loss=2.0, {figure}")
+    text = log(f"[{{at}}] step={{step}}, loss=2.0, {'x, ' * 30}{figure}")
     with pytest.raises(UsageError, match="known format") as refusal:
         rate(text)
     assert rate(text, offered(refusal)) == RATE
@@ -249,7 +249,7 @@ def test_a_bar_too_short_for_its_whole_seconds_is_refused(rate):
 
 def test_a_long_log_is_merged_as_it_is_read(monkeypatch):
     monkeypatch.setattr("scalemark.importing.timeline.READINGS_UNMERGED", 50)
-    lines = (f"step {n} {200 + 100 * (n % 2)} ms" for n in range(6000))
+    lines = (f"step {n} {200 + 100 * (n % 2)} ms" for n in range(3000))
     given = Given({"devices": 4, "global_batch": 64}, pattern=re.compile(r"(?P<step_ms>\d+) ms"))
     tracemalloc.start()
     try:
@@ -258,4 +258,4 @@ def test_a_long_log_is_merged_as_it_is_read(monkeypatch):
     finally:
         tracemalloc.stop()
     assert figure.samples_per_sec == pytest.approx(RATE, rel=0.001)
-    assert peak < 600_000
+    assert peak < 400_000

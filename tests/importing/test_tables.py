@@ -50,7 +50,8 @@ def load(imported):
         "\u250f\u2501\u2501\u2513\n\u2503 GPUs \u2503 Batch/GPU \u2503 img/s \u2503\n"
         "\u2521\u2501\u2501\u2529\n\u2502 1 \u2502 64 \u2502 1000.5 \u2502\n"
         "\u2502 2 \u2502 64 \u2502 1800.9 \u2502\n\u2514\u2500\u2500\u2518\n",
-        "+---+\n| GPUs | Batch/GPU | img/s |\n+---+\n| 1 | 64 | 1000.5 |\n| 2 | 64 | 1800.9 |\n+---+\n",
+        "+---+\n| GPUs | Batch/GPU | img/s |\n+---+\n| 1 | 64 | 1000.5 |\n"
+        "| 2 | 64 | 1800.9 |\n+---+\n",
     ],
 )
 def test_how_a_table_was_saved_changes_nothing(load, saved):

@@ -14,7 +14,7 @@ from scalemark.importing.intervals import Course, Interval, clock_per_step, mean
 from scalemark.importing.rates import AGREE_WITHIN
 from scalemark.importing.sizes import Referee, Sizes
 from scalemark.importing.timeline import Track
-from scalemark.importing.units import LogUnit
+from scalemark.importing.units import GROUPS, LogUnit
 
 # Nearer to the clock than this, the printed figures are used, since they have more digits.
 SAME_WITHIN = 0.02
@@ -41,7 +41,7 @@ class Evidence:
 
 def checked_rate(evidence: Evidence) -> float:
     unit, course = evidence.track.kind.unit, evidence.course
-    has_clock = any(interval.seconds for interval in course.timed)
+    has_clock = sum(interval.seconds or 0 for interval in course.timed) > 0
     if unit and unit.work == "token" and not evidence.tokens:
         if not has_clock:
             raise evidence.refusal(
@@ -52,7 +52,11 @@ def checked_rate(evidence: Evidence) -> float:
         unit = None
     if not unit:
         return _from_clock(evidence)
+    if mean_cost(course.intervals) <= 0:
+        raise evidence.refusal("its figure is not a time or a rate. Correct --pattern.")
     choices = _choices_of_workers(evidence, unit)
+    if course.timed and not unit.stated and unit.work != "epoch":
+        _check_coarse_clock(evidence, unit, choices)
     if has_clock and unit.work != "epoch" and not _counts_samples(evidence, unit, choices):
         return _against_clock(evidence, unit, choices)
     workers = _only(evidence, unit, choices)
@@ -127,7 +131,7 @@ def _from_clock(evidence: Evidence) -> float:
 def _ratios(course: Course) -> tuple[float, float, float]:
     """The clock's time over the printed costs: in all, in the usual interval, and its error."""
     timed = course.timed
-    overall = clock_per_step(timed) / mean_cost(timed)
+    overall = clock_per_step(timed) / (mean_cost(timed) or math.inf)
     long = [i for i in timed if i.cost and (i.seconds or 0) >= 10 * max(i.ticks)]
     each = [(i.seconds or 0) / i.steps / (i.cost or 1) for i in long]
     usual = statistics.median(each) if 2 * len(long) > len(timed) else overall
@@ -135,7 +139,35 @@ def _ratios(course: Course) -> tuple[float, float, float]:
 
 
 def _near(one: float, other: float, error: float) -> bool:
-    return abs(math.log(one / other)) <= math.log(1 + AGREE_WITHIN + error)
+    return 0 < max(one, other) <= (1 + AGREE_WITHIN + error) * min(one, other)
+
+
+def _check_coarse_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -> None:
+    """A few whole seconds may fit a bare figure in more than one unit."""
+    timed, error = evidence.course.timed, evidence.course.clock_error
+    seconds, steps = sum(i.seconds or 0 for i in timed), sum(i.steps for i in timed)
+    if error <= SAME_WITHIN * seconds:
+        return
+    cost, slack = mean_cost(timed), 0.05 * seconds + error
+    own = [cost * _work_in_a_count(evidence, unit) / workers for workers in choices]
+    others = _step_seconds_by_group(evidence, unit, cost)
+    every = [*own, *others.values(), others["rate"] / evidence.sizes.devices]
+    fitting = [step for step in every if abs(step * steps - seconds) <= slack]
+    if not seconds or (fitting and max(fitting) > 1.05 * min(fitting)):
+        raise evidence.refusal(
+            f"its figure has no unit, and its clock shows only {seconds:.0f} seconds, which is too "
+            "short to confirm one. Give a log of a longer run, or write the unit beside the figure."
+        )
+
+
+def _step_seconds_by_group(evidence: Evidence, unit: LogUnit, cost: float) -> dict[str, float]:
+    """The time of a step, if the figure were in each group's unit."""
+    value = unit.seconds / cost if unit.is_rate else cost / unit.seconds
+    return {
+        group: other.cost(value) * _work_in_a_count(evidence, other)
+        for group, other in GROUPS.items()
+        if other.work != "epoch"
+    }
 
 
 def _counts_samples(evidence: Evidence, unit: LogUnit, choices: list[int]) -> bool:
@@ -146,7 +178,7 @@ def _counts_samples(evidence: Evidence, unit: LogUnit, choices: list[int]) -> bo
         return False
     overall, _, error = _ratios(evidence.course)
     whole = evidence.sizes.global_batch
-    return overall > 0 and any(
+    return any(
         evidence.course.stride % batch == 0
         and _near(overall * batch, _work_in_a_count(evidence, unit) / workers, error)
         for batch in {whole, whole // evidence.sizes.devices} - {1}
@@ -160,8 +192,7 @@ def _against_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -> flo
     fitting = [
         workers
         for workers in choices
-        if min(overall, usual) > 0
-        and (_near(overall, work / workers, error) or _near(usual, work / workers, error))
+        if _near(overall, work / workers, error) or _near(usual, work / workers, error)
     ]
     if not fitting:
         raise _disagreement(evidence, unit, work / choices[0], usual, error)
@@ -189,7 +220,8 @@ def _check_loosely(evidence: Evidence, unit: LogUnit, scale: float) -> None:
     if not timed or (unit.work != "epoch" and any(i.seconds for i in evidence.course.timed)):
         return
     ratio = clock_per_step(timed) / mean_cost(timed)
-    error = max(i.ticks[0] for i, seconds in spans if seconds) / (timed[0].seconds or 1)
+    tick = max(interval.ticks[0] for interval, seconds in spans if seconds)
+    error = tick / (timed[0].seconds or 1)
     if not scale / (1 + AGREE_WITHIN + error) <= ratio <= PAUSES_AT_MOST * scale:
         raise _disagreement(evidence, unit, scale, ratio, error)
 
@@ -213,16 +245,11 @@ def _likely_cause(
     value, seconds = unit.seconds / cost if unit.is_rate else cost / unit.seconds, cost * ratio
     if unit.work == "epoch" or min(seconds, value) <= 0 or not given.pattern:
         return "Give a --pattern that captures the time of training, with its unit beside it."
-    by_group = {
-        "step_ms": ("milliseconds per step", value / 1000),
-        "step_seconds": ("seconds per step", value),
-        "steps_per_sec": ("steps per second", 1 / value),
-        "rate": ("samples per second", sizes.global_batch / value),
-    }
-    for group, (name, implied) in by_group.items():
-        if not unit.stated and _near(implied, seconds, error) and name != str(unit):
+    for group, implied in _step_seconds_by_group(evidence, unit, cost).items():
+        is_other = str(GROUPS[group]) != str(unit)
+        if is_other and not unit.stated and _near(implied, seconds, error):
             pattern = shlex.quote(hints.with_group(given.pattern, group))
-            return f"The figure is likely in {name}. Give --pattern {pattern}"
+            return f"The figure is likely in {GROUPS[group]}. Give --pattern {pattern}"
     clock = f"To use the clock alone, give --pattern {hints.for_counter(evidence.track)}"
     if unit.work == "sample":
         step = seconds / cost

@@ -29,7 +29,7 @@ def for_figure(lines: Iterable[str]) -> str | None:
         for number in units.FIGURE.finditer(line):
             before, after = line[: number.start()][-units.NEARBY :], line[number.end() :]
             unit = units.unit_beside(before, after, GROUPS["step_seconds"])
-            is_of_step = unit.is_rate or counter_in(before + "~" + after)
+            is_of_step = unit.is_rate or counter_in(line[: number.start()] + "~" + after)
             if unit.stated and is_of_step and not NOT_A_STEP.search(unit.label):
                 label, trailing = units.label_of(before).strip(), units.AFTER.match(after)
                 pattern = rf"{_literal(label)}\s*" if re.search(r"\w", label) else ""

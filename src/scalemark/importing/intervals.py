@@ -243,19 +243,42 @@ def _as_single_readings(
     offset = 1 if passes[0][0].step == 0 else 0
     if not kind.unit.is_rate and _is_running_total(costs, kind):
         course.remarks.append("Its times keep rising, and were read as a running total.")
-        totals = [[reading.cost or 0 for reading in run] for run in passes]
-    elif _is_running_mean(longest, offset, kind.unit.label):
-        course.remarks.append("Its figures were read as a running mean.")
-        totals = [[(r.cost or 0) * ((r.step or 0) + offset) for r in run] for run in passes]
-    else:
+        return [_differences(run, [r.cost or 0 for r in run], offset) for run in passes]
+    # The start of the launch shows best whether it is a mean.
+    opening = next(run for run in passes if len(run) >= min(4, len(longest)))
+    if not _is_running_mean(opening, offset, kind.unit.label):
         return passes
-    single = []
-    for run, so_far in zip(passes, totals, strict=True):
-        pairs = zip(itertools.pairwise(run), itertools.pairwise(so_far), strict=True)
-        rest = [replace(b, cost=(end - start) / _steps(a, b)) for (a, b), (start, end) in pairs]
-        first = min(so_far[0] / max((run[0].step or 0) + offset, 1), run[0].cost or 0)
-        single.append([replace(run[0], cost=first), *rest])
+    course.remarks.append("Its figures were read as a running mean.")
+    usual = _mean_of(_without_mean(opening, offset))
+    single, done = [], 0
+    for earlier, run in itertools.pairwise([[], *passes]):
+        # The mean and the counter may each start again with an epoch, or go on.
+        last = (earlier[-1].step or 0) + offset if earlier else 0
+        goes_on = bool(earlier) and _steps(earlier[-1], run[0]) > 0
+        done += 0 if goes_on else last
+        shifts = (offset, offset - last if goes_on else offset + done)
+        readings = (_without_mean(run, shift) for shift in shifts)
+        single.append(min(readings, key=lambda found: abs(_mean_of(found) - usual)))
     return single
+
+
+def _without_mean(run: list[Reading], shift: int) -> list[Reading]:
+    """A mean is one of its step, plus `shift`, steps."""
+    so_far = [(reading.cost or 0) * ((reading.step or 0) + shift) for reading in run]
+    single = _differences(run, so_far, shift)
+    is_fresh = (run[0].step or 0) + shift <= 1 + _steps(run[0], run[min(1, len(run) - 1)])
+    return [run[0] if is_fresh else replace(run[0], cost=_mean_of(single)), *single[1:]]
+
+
+def _differences(run: list[Reading], so_far: list[float], shift: int) -> list[Reading]:
+    pairs = zip(itertools.pairwise(run), itertools.pairwise(so_far), strict=True)
+    rest = [replace(b, cost=(end - start) / _steps(a, b)) for (a, b), (start, end) in pairs]
+    return [replace(run[0], cost=so_far[0] / max((run[0].step or 0) + shift, 1)), *rest]
+
+
+def _mean_of(run: list[Reading]) -> float:
+    """Without the first reading, if there are others."""
+    return statistics.fmean(reading.cost or 0 for reading in run[1:] or run)
 
 
 def _is_running_total(costs: list[float], kind: Kind) -> bool:
@@ -264,7 +287,9 @@ def _is_running_total(costs: list[float], kind: Kind) -> bool:
         return False
     if kind.counts == "epoch" or re.search(r"elapsed|total|wall", label):
         return costs[-1] > 1.5 * costs[0] or len(costs) >= 8
-    return costs[-1] > 3 * costs[0] and len(costs) >= 4
+    rises = [later - earlier for earlier, later in itertools.pairwise(costs)]
+    is_even = math.isclose(rises[1], statistics.median(rises[len(rises) // 2 :]), rel_tol=0.2)
+    return is_even and len(costs) >= 4 and (costs[-1] > 3 * costs[0] or len(costs) >= 10)
 
 
 def _is_running_mean(run: list[Reading], offset: int, label: str) -> bool:
@@ -279,7 +304,7 @@ def _is_running_mean(run: list[Reading], offset: int, label: str) -> bool:
     middle = len(run) // 2
     early = (totals[middle] - totals[0]) / (counts[middle] - counts[0])
     late = (totals[-1] - totals[middle]) / (counts[-1] - counts[middle])
-    if min(early, late) <= 0 or not math.isclose(costs[1], costs[0], rel_tol=0.95):
+    if min(early, late) <= 0:
         return False
     if re.search(r"avg|average|mean|running|cumul", label):
         return all(later > 0.98 * earlier for earlier, later in itertools.pairwise(totals))
