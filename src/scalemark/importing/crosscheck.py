@@ -245,11 +245,15 @@ def _likely_cause(
     value, seconds = unit.seconds / cost if unit.is_rate else cost / unit.seconds, cost * ratio
     if unit.work == "epoch" or min(seconds, value) <= 0 or not given.pattern:
         return "Give a --pattern that captures the time of training, with its unit beside it."
-    for group, implied in _step_seconds_by_group(evidence, unit, cost).items():
-        is_other = str(GROUPS[group]) != str(unit)
-        if is_other and not unit.stated and _near(implied, seconds, error):
-            pattern = shlex.quote(hints.with_group(given.pattern, group))
-            return f"The figure is likely in {GROUPS[group]}. Give --pattern {pattern}"
+    implied = _step_seconds_by_group(evidence, unit, cost)
+    group = min(implied, key=lambda name: abs(implied[name] - seconds))
+    if (
+        not unit.stated
+        and str(GROUPS[group]) != str(unit)
+        and _near(implied[group], seconds, error)
+    ):
+        pattern = shlex.quote(hints.with_group(given.pattern, group))
+        return f"The figure is likely in {GROUPS[group]}. Give --pattern {pattern}"
     clock = f"To use the clock alone, give --pattern {hints.for_counter(evidence.track)}"
     if unit.work == "sample":
         step = seconds / cost
