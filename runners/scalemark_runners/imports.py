@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from scalemark_runners.load_errors import stopping_on_error
+
 
 class _Finder:
     """It stays until the import itself, since libraries look for a module without loading it."""
@@ -27,7 +29,8 @@ class _Finder:
                 load(module)
                 if module.__name__ == name and self in sys.meta_path:
                     sys.meta_path.remove(self)
-                    self._action()
+                    with stopping_on_error(f"its hooks for {name}"):
+                        self._action()
 
             spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
         return spec

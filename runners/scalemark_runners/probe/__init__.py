@@ -7,18 +7,21 @@ import json
 import os
 import sys
 import time
+import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
-from scalemark_runners import faults
+from scalemark_runners import faults, load_errors
 from scalemark_runners.imports import after_import
 from scalemark_runners.probe import lightning
-from scalemark_runners.protocol import script_fault_path, script_seen_path
+from scalemark_runners.protocol import Fault, script_fault_path, script_seen_path
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing
 
 # By purpose: the module that watches a PyTorch script.
 WATCHERS = {"measure": "pytorch", "diagnose": "lab", "audit": "audit"}
+OLDEST_TORCH = (2, 1)
 
 
 def install() -> None:
@@ -29,14 +32,45 @@ def install() -> None:
     def watch(name: str) -> None:
         importlib.import_module(f"{__name__}.{name}").watch(briefing)
 
-    after_import("torch", lambda: watch(WATCHERS[briefing.purpose]))
+    def watch_torch() -> None:
+        _check_torch(str(sys.modules["torch"].__version__))
+        watch(WATCHERS[briefing.purpose])
+
+    after_import("torch", watch_torch)
     after_import("mxnet", lambda: watch("gluon"))
     lightning.install()
     usual = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
         faults.runs_users_code = True
-        write_json(script_fault_path(job_path, os.getpid()), faults.describe(error, time.time()))
+        write_json(script_fault_path(job_path, os.getpid()), _fault_of(error))
         usual(kind, error, at)
 
     sys.excepthook = report
+
+
+def _check_torch(version: str) -> None:
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
+        load_errors.stop(
+            f"scalemark needs PyTorch 2.1 or later in a script, but {sys.executable} has {version}"
+        )
+
+
+def _fault_of(error: BaseException) -> Fault:
+    fault = faults.describe(error, time.time())
+    if not _was_raised_by_probe(error):
+        return fault
+    return replace(
+        fault,
+        message=f"scalemark's probe failed. {load_errors.OUR_FAULT}: {fault.message}",
+        traceback="".join(traceback.format_exception(type(error), error, error.__traceback__)),
+    )
+
+
+def _was_raised_by_probe(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or isinstance(error, (StopIteration, KeyboardInterrupt)):
+        return False
+    # A wrapper is the last frame also when the script gave its `original` wrong arguments.
+    is_wrapper = "original" in frames[-1].f_locals
+    return Path(frames[-1].f_code.co_filename).parent == Path(__file__).parent and not is_wrapper

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,6 +21,7 @@ from scalemark_runners.probe.pytorch import PytorchWatcher, is_shard, parameters
 from scalemark_runners.probe.readings import Progress
 from scalemark_runners.probe.sites import users_line
 from scalemark_runners.protocol.scripts import Briefing, Habits, Health
+from scalemark_runners.pytorch import internals
 
 # An epoch is cut short after this many updates.
 EPOCH_UPDATES = 3
@@ -28,6 +30,9 @@ PROGRESS, SITE = "_scalemark_progress", "_scalemark_site"
 
 
 class AuditWatcher(PytorchWatcher):
+    # The audit waits less for a hang than other commands do, which suits only a deadlock.
+    EXCUSED_SECONDS = 60
+
     def __init__(self, briefing: Briefing) -> None:
         super().__init__(briefing)
         self.wrappers: WeakSet[DistributedDataParallel] = WeakSet()
@@ -59,20 +64,15 @@ class AuditWatcher(PytorchWatcher):
         """Clipping would then hide its size."""
         return self.repeats or self._left_after is None
 
-    def open(self, loader: Any, opening: Callable[[Any], Any]) -> Any:
+    def start_pass(self, batches: Any, loader: Any) -> None:
+        super().start_pass(batches, loader)
         site = getattr(loader, SITE, "")
         self._all.append(Progress(loader, len(self._all), site, self._updates))
-        batches = super().open(loader, opening)
-        self._progress_of(batches)
-        return batches
+        vars(batches)[PROGRESS] = self._all[-1]
 
     def _progress_of(self, batches: Any) -> Progress:
-        progress: Progress = vars(batches).setdefault(PROGRESS, self._all[-1])
+        progress: Progress = vars(batches)[PROGRESS]
         return progress
-
-    def restart(self, batches: Any) -> None:
-        vars(batches).pop(PROGRESS, None)
-        super().restart(batches)
 
     def pick(self, batches: Any, picking: Callable[[Any], Any]) -> Any:
         if not (progress := self._progress_of(batches)).is_listed:
@@ -116,7 +116,7 @@ class AuditWatcher(PytorchWatcher):
         return next(progress for progress in self._all if progress.reading.trained)
 
     def _cut(self, progress: Progress) -> None:
-        progress.reading.cut = True
+        progress.reading.cut = self.step.ended_epoch = True
         self._report(progress)
 
     def _report(self, *changed: Progress) -> None:
@@ -144,7 +144,7 @@ class AuditWatcher(PytorchWatcher):
             usual()
             self._through_wrapper.add(bool(wrappers))
             self.sites.setdefault("forward", site)
-            self._synced |= {(each, torch._C._current_graph_task_id()) for each in syncing}
+            self._synced |= {(each, internals.current_backward()) for each in syncing}
             if len(self._rows) == self._updates:
                 self._rows.append(rows)
 
@@ -234,7 +234,7 @@ class AuditWatcher(PytorchWatcher):
             exchanges=self._exchanges,
             wrapper=("bypassed" if bypassed else "used") if wrapped else "none",
             outside=[name for name, p in self.named().items() if wrapped and id(p) not in wrapped],
-            joins=any(wrapper._join_config.enable for wrapper in self.wrappers),
+            joins=any(map(internals.is_joining, self.wrappers)),
             rows=self._rows,
             sites=self.sites,
         )
@@ -248,6 +248,12 @@ def watch(briefing: Briefing) -> None:
         original(made, *args, **kwargs)
         vars(made)[SITE] = users_line()
 
+    def assigned(original: Any, loader: Any, name: str, value: Any) -> None:
+        """Every loader is given its data set as it is made, even if it has its own `__init__`."""
+        original(loader, name, value)
+        if name == "dataset":
+            vars(loader)[SITE] = users_line()
+
     def wrapped(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         original(wrapper, *args, **kwargs)
         watcher.wrappers.add(wrapper)
@@ -255,15 +261,24 @@ def watch(briefing: Briefing) -> None:
     def clipped(original: Any, *args: Any, **kwargs: Any) -> Any:
         return None if watcher.reads_gradient else original(*args, **kwargs)
 
+    def clipped_by_norm(
+        original: Any, parameters: Any, max_norm: Any, *more: Any, **named: Any
+    ) -> Any:
+        """The script still gets the norm."""
+        return original(
+            parameters, math.inf if watcher.reads_gradient else max_norm, *more, **named
+        )
+
     def reduced(original: Any, group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         watcher.reduced_bytes += sum(each.numel() * each.element_size() for each in tensors)
         return original(group, tensors, *args, **kwargs)
 
-    patches.wrap(torch.utils.data.DataLoader, "__init__", placed)
+    patches.wrap(torch.utils.data.DataLoader, "__setattr__", assigned)
     patches.wrap(torch.optim.Optimizer, "__init__", placed)
     patches.wrap(DistributedDataParallel, "__init__", wrapped)
-    patches.wrap(nn.utils.clip_grad, "_clip_grads_with_norm_", clipped)
-    patches.wrap(nn.utils, "clip_grads_with_norm_", clipped)
+    if hasattr(nn.utils, "clip_grads_with_norm_"):
+        patches.wrap(nn.utils, "clip_grads_with_norm_", clipped)
     for owner in (nn.utils, nn.utils.clip_grad):
         patches.wrap(owner, "clip_grad_value_", clipped)
+        patches.wrap(owner, "clip_grad_norm_", clipped_by_norm)
     patches.wrap(dist.ProcessGroup, "allreduce", reduced)

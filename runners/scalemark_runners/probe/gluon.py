@@ -104,7 +104,7 @@ class GluonWatcher(Watcher):
         trainer = next(iter(self.optimizers.values()))
         checksums: list[dict[str, int]] = [{} for _ in trainer._contexts]
         for parameter in self._parameters():
-            for sums, replica in zip(checksums, parameter.list_data(), strict=False):
+            for sums, replica in zip(checksums, parameter.list_data()):
                 sums[parameter.name] = zlib.crc32(replica.asnumpy().tobytes())
         asynchronous = "async" in getattr(trainer._kvstore, "type", "")
         on_cpu = trainer._contexts[0].device_type != "gpu"

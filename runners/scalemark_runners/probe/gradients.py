@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from scalemark_runners.probe.samples import joined
+from scalemark_runners.pytorch import internals
 
 Tensors = list[torch.Tensor]
 
@@ -28,7 +29,7 @@ def gradient_of(parameters: Tensors, optimizer: Any) -> torch.Tensor | None:
     """As one vector, or None if it overflowed. A fused optimizer undoes loss scaling itself."""
     parts = (torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters)
     flat = torch.cat([part.detach().reshape(-1).float().cpu() for part in parts])
-    scale = getattr(optimizer, "grad_scale", None)
+    scale = internals.grad_scale(optimizer)
     return flat / (1 if scale is None else float(scale)) if flat.isfinite().all() else None
 
 
@@ -50,7 +51,7 @@ class Repeat:
         self._weights, self._theirs = torch.load(folder / "update.pt")
         # What the optimizer updates comes first. Frozen weights are of use only if they match.
         self._pairs = []
-        for own, left in zip(parameters, self._weights, strict=False):
+        for own, left in zip(parameters, self._weights):
             if own.shape != left.shape:
                 break
             self._pairs.append((own, left))

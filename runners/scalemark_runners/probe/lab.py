@@ -33,8 +33,11 @@ class LabWatcher(PytorchWatcher):
         self._profile: Any = None
 
     def open(self, loader: Any, opening: Callable[[Any], Any]) -> Any:
-        self.step.began_epoch = True
         return self._replay.open(loader, partial(self._waiting, super().open, loader, opening))
+
+    def start_pass(self, batches: Any, loader: Any) -> None:
+        super().start_pass(batches, loader)
+        self._replay.start_pass(batches)
 
     def fetch(self, batches: Any, fetching: Callable[[Any], Any]) -> Any:
         def really(source: Any) -> Any:
@@ -82,7 +85,7 @@ class LabWatcher(PytorchWatcher):
     def unmute(self) -> int:
         """Give the number of collectives that the script called meanwhile."""
         self._muting.close()
-        return self._calls.total()
+        return sum(self._calls.values())
 
     def set_threads(self, count: int) -> None:
         torch.set_num_threads(count)

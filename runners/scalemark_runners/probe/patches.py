@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer as optimizers
-from torch.utils.data import dataloader
+from torch.utils.data import DataLoader
 
-from scalemark_runners.imports import after_import
+from scalemark_runners.pytorch import internals
 
 EVENTS = (
     *("before", "after", "backward"),
-    *("open", "pick", "restart", "fetch"),
+    *("open", "start_pass", "pick", "fetch"),
     *("enter_step", "leave_step"),
 )
 LOOPBACK = "127.0.0.1"
@@ -35,10 +35,11 @@ def apply(watcher: Any) -> None:
     _watch_optimizers(tell)
 
     def hide_from_compiler() -> None:
-        sys.modules["torch._dynamo.eval_frame"].skip_code(call.__code__)
+        for function in (call, internals.forward_of):
+            internals.never_compile(function)
         vars(tell).update({name: torch.compiler.disable(fn) for name, fn in vars(tell).items()})
 
-    after_import("torch._dynamo", hide_from_compiler)
+    internals.once_compiler_is_loaded(hide_from_compiler)
     if watcher.briefing.store_port and torch.distributed.is_available():
         _keep_store_at(watcher.briefing.host, watcher.briefing.store_port)
 
@@ -62,10 +63,10 @@ def _watch_calls(tell: Any) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal inside, last
-        if inside and self._compiled_call_impl is None:
+        if inside:
             # As the original does, so that a layer costs no more than it did.
-            return self._call_impl(*args, **kwargs)
-        if inside or torch.compiler.is_compiling():
+            return internals.forward_of(self)(*args, **kwargs)
+        if internals.is_compiling():
             return original(self, *args, **kwargs)
         if self is not last():
             if next(self.parameters(), None) is None:
@@ -93,15 +94,23 @@ def _watch_losses(tell: Any) -> None:
 
 
 def _watch_loaders(tell: Any) -> None:
-    def restart(original: Any, batches: Any, *args: Any, **kwargs: Any) -> None:
-        tell.restart(batches)
-        original(batches, *args, **kwargs)
+    """A subclass of DataLoader may have its own `__iter__`, so its iterator tells of each pass."""
 
-    iterator = dataloader._BaseDataLoaderIter
-    wrap(dataloader.DataLoader, "__iter__", lambda original, loader: tell.open(loader, original))
-    wrap(iterator, "_next_index", lambda original, batches: tell.pick(batches, original))
+    def made(original: Any, batches: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(batches, loader, *args, **kwargs)
+        tell.start_pass(batches, loader)
+
+    def reset(original: Any, batches: Any, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            tell.start_pass(batches, loader)
+        original(batches, loader, first_iter)
+
+    iterator = internals.LoaderIterator
+    wrap(iterator, "__init__", made)
+    wrap(DataLoader, "__iter__", lambda original, loader: tell.open(loader, original))
+    wrap(iterator, internals.NEXT_INDEX, lambda original, batches: tell.pick(batches, original))
     wrap(iterator, "__next__", lambda original, batches: tell.fetch(batches, original))
-    wrap(iterator, "_reset", restart)
+    wrap(iterator, internals.RESET, reset)
 
 
 def _watch_optimizers(tell: Any) -> None:
@@ -116,7 +125,7 @@ def _watch_optimizers(tell: Any) -> None:
 
     optimizers.register_optimizer_step_pre_hook(entered)
     optimizers.register_optimizer_step_post_hook(lambda done, *_: tell.leave_step(done, False))
-    wrap(torch.amp.GradScaler, "step", scaled)
+    wrap(internals.GradScaler, "step", scaled)
 
 
 def _keep_store_at(host: str, port: int) -> None:
@@ -126,11 +135,13 @@ def _keep_store_at(host: str, port: int) -> None:
     held: list[Any] = []
 
     def store(*args: Any, **kwargs: Any) -> Any:
+        # Older versions give these by position.
+        given = dict(zip(("host_name", "port", "world_size", "is_master"), args), **kwargs)
         # On several nodes, a script may have chosen another of node 0's addresses.
-        ours = kwargs.get("port") == port and host in (LOOPBACK, kwargs.get("host_name"))
+        ours = given.get("port") == port and host in (LOOPBACK, given.get("host_name"))
         # A second one shares the first's server.
-        if kwargs.get("is_master") and ours and not held:
-            kwargs["master_listen_fd"] = socket.create_server((host, port)).detach()
+        if given.get("is_master") and ours and not held:
+            kwargs.update(internals.listening_on(socket.create_server((host, port)).detach()))
             held.append(original(*args, **kwargs))
             return held[0]
         return original(*args, **kwargs)

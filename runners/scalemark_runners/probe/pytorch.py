@@ -24,7 +24,7 @@ from scalemark_runners.probe.watcher import Fetch, Watcher, arrays_in, leading_s
 from scalemark_runners.protocol import BrokenTraining, Defect, InputError, script_fault_path
 from scalemark_runners.protocol.scripts import MOST_SKIPPED, Briefing, Member, Weights
 from scalemark_runners.protocol.tasks import Anatomy
-from scalemark_runners.pytorch import anatomy
+from scalemark_runners.pytorch import anatomy, internals
 from scalemark_runners.threads import peak_resident_mb
 
 # Enough of a model's inputs or outputs to look at.
@@ -74,20 +74,20 @@ class PytorchWatcher(Watcher):
         def reached(_: Any) -> None:
             if waiting:
                 waiting.pop()()
-                self.trained(number, size, torch._C._current_graph_task_id(), fetch)
+                self.trained(number, size, internals.current_backward(), fetch)
 
         for tensor in islice(arrays_in(output, torch.Tensor), MOST_TENSORS):
             # Changing a view in place takes its own node out of the graph.
-            for each in (tensor, tensor._base):
+            for each in (tensor, internals.base_of(tensor)):
                 if each is not None and each.grad_fn is not None:
                     each.grad_fn.register_prehook(reached)
 
     def backward(self, loss: Any) -> None:
         # Checkpointing calls this too, with activations.
-        if isinstance(loss, list | tuple) and len(loss) == 1:
+        if isinstance(loss, (list, tuple)) and len(loss) == 1:
             (loss,) = loss
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self.step.loss = getattr(loss, "_local_tensor", loss).detach()
+            self.step.loss = internals.local_part(loss).detach()
 
     def updated(self) -> None:
         self._skipped_batches.note_update()
@@ -112,35 +112,37 @@ class PytorchWatcher(Watcher):
         return lambda: setattr(self, "_loading", loading)
 
     def open(self, loader: Any, opening: Callable[[Any], Any]) -> Any:
-        if self.step.evaluation_end is not None:
-            # Metrics and a checkpoint, between an evaluation and the next epoch, are part of it.
-            self.step.evaluation_end = self.stamp()
         start = time.perf_counter()
         batches = opening(loader)
         self.step.wait_seconds += time.perf_counter() - start
-        self.step.began_epoch = True
         return batches
+
+    def start_pass(self, batches: Any, loader: Any) -> None:
+        if self.step.evaluation_end is not None:
+            # Metrics and a checkpoint, between an evaluation and the next epoch, are part of it.
+            self.step.evaluation_end = self.stamp()
+        self.step.began_epoch = True
+        # A loader whose workers persist uses one iterator for all its epochs.
+        sizes_of(batches).clear()
 
     def pick(self, batches: Any, picking: Callable[[Any], Any]) -> Any:
         indices = picking(batches)
-        if batches._auto_collation and hasattr(indices, "__len__"):
+        if internals.makes_batches(batches) and hasattr(indices, "__len__"):
             sizes_of(batches).append(len(indices))
         return indices
-
-    def restart(self, batches: Any) -> None:
-        """A loader whose workers persist uses one iterator for all its epochs."""
-        sizes_of(batches).clear()
 
     def fetch(self, batches: Any, fetching: Callable[[Any], Any]) -> Any:
         start = time.perf_counter()
         try:
             batch = fetching(batches)
+        except StopIteration:
+            self.step.ended_epoch = True
+            raise
         finally:
             self.step.wait_seconds += time.perf_counter() - start
         sizes = sizes_of(batches)
         self.note_fetch(sizes.popleft() if sizes else size_of((batch,), {}))
-        workers = batches._num_workers
-        self._last_loading = workers, workers and workers * batches._prefetch_factor
+        self._last_loading = internals.workers_and_prefetch(batches)
         return batch
 
     def note_fetch(self, size: int) -> None:
@@ -155,8 +157,7 @@ class PytorchWatcher(Watcher):
     def leave_step(self, optimizer: Any, is_scaler: bool) -> None:
         self._depth -= 1
         if not is_scaler:
-            # A fused optimizer is always called, and is told by this tensor to do nothing.
-            self._skips = getattr(optimizer, "found_inf", False)
+            self._skips = internals.found_inf(optimizer)
         if self._depth:
             return
         if self.device is None:
@@ -182,6 +183,12 @@ class PytorchWatcher(Watcher):
         found = (part for model in list(self.models.values()) for part in model.modules())
         return [part for part in found if isinstance(part, kind)]
 
+    def is_evaluating(self) -> bool:
+        # Another thread asks, so nothing is iterated that the script may change meanwhile.
+        models = [model() for model in self.models.valuerefs()]
+        bare = (getattr(model, "module", model) for model in models)
+        return super().is_evaluating() or not all(getattr(m, "training", True) for m in bare)
+
     def _cards(self) -> list[int]:
         for wrapper in self.parts(nn.DataParallel):
             if wrapper.device_ids:
@@ -198,7 +205,7 @@ class PytorchWatcher(Watcher):
 
     def describe(self) -> Member:
         joined = dist.is_available() and dist.is_initialized()
-        cards = [str(torch.cuda.get_device_properties(card).uuid) for card in self._cards()]
+        cards = [internals.card_name(card) for card in self._cards()]
         names = (type(getattr(each, "optim", each)).__name__ for each in self.optimizers.values())
         workers, prefetch = self._loading if self.models else self._last_loading
         return Member(
@@ -284,13 +291,13 @@ def parameters_of(optimizers: list[Any]) -> list[torch.Tensor]:
 
 
 def is_shard(parameter: torch.Tensor) -> bool:
-    marked = any(hasattr(parameter, mark) for mark in ("_local_tensor", "_fsdp_flattened"))
+    marked = internals.is_dtensor(parameter) or internals.is_fsdp1_shard(parameter)
     return marked or ("deepspeed" in sys.modules and not isinstance(parameter, nn.Parameter))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """In chunks, so as not to add to the script's peak memory."""
-    flat = getattr(tensor, "_local_tensor", tensor).detach().reshape(-1)
+    flat = internals.local_part(tensor).detach().reshape(-1)
     return all(chunk.isfinite().all() for chunk in flat.split(CHUNK_BYTES))
 
 

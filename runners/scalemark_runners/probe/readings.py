@@ -12,6 +12,7 @@ from typing import Any
 from scalemark_runners.probe import samples
 from scalemark_runners.probe.watcher import Fetch
 from scalemark_runners.protocol.scripts import Reading
+from scalemark_runners.pytorch import internals
 
 MOST_INDICES = 3_000_000
 PATIENCE_SECONDS = 5
@@ -28,9 +29,9 @@ class Progress:
         self.fetches: list[Fetch] = []
         # Forward passes outside training mode.
         self.inferred = 0
-        self.is_listed = bool(loader._dataset_kind)
+        self.is_listed = internals.is_iterable_style(loader)
         self._is_iterable = self.is_listed
-        chained = [loader._index_sampler]
+        chained = [internals.index_sampler(loader)]
         while inner := [
             getattr(chained[-1], n) for n in ("batch_sampler", "sampler") if hasattr(chained[-1], n)
         ]:
@@ -50,7 +51,8 @@ class Progress:
         ahead: list[Any] = []
         indices = array("q")
         deadline = time.monotonic() + PATIENCE_SECONDS
-        for picked in batches._sampler_iter:
+        rest = internals.indices_left(batches)
+        for picked in rest:
             ahead.append(picked)
             indices.extend(map(_as_number, picked if isinstance(picked, list) else [picked]))
             if len(indices) > MOST_INDICES or time.monotonic() > deadline:
@@ -58,7 +60,7 @@ class Progress:
         else:
             self.reading.set_indices(indices)
             self.reading.batches = len(ahead)
-        batches._sampler_iter = chain(ahead, batches._sampler_iter)
+        internals.set_indices_left(batches, chain(ahead, rest))
 
     def add(self, batch: Any, fetch: Fetch) -> None:
         reading = self.reading

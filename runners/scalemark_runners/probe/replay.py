@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
-from torch.utils.data import dataloader
+from torch.utils.data import DataLoader
 
 from scalemark_runners.probe.samples import joined, shell_of
 from scalemark_runners.protocol.scripts import LAPS
+from scalemark_runners.pytorch import internals
 from scalemark_runners.pytorch.muting import copied
 
 # For a loader's workers to fill their queue.
@@ -56,14 +57,17 @@ class Replay:
         return self._number(source) is not None
 
     def _number(self, source: Any) -> int | None:
-        key = id(source.dataset if isinstance(source, dataloader.DataLoader) else source._dataset)
+        key = id(source.dataset if isinstance(source, DataLoader) else internals.dataset_of(source))
         return self._training.index(key) if key in self._training else None
 
     def open(self, loader: Any, opening: Callable[[], Any]) -> Any:
         replayed = self._number(loader) in self._queues
-        batches = dataloader._BaseDataLoaderIter(loader) if replayed else opening()
+        batches = internals.LoaderIterator(loader) if replayed else opening()
         setattr(batches, EPOCH, Epoch(opening if replayed else None))
         return batches
+
+    def start_pass(self, batches: Any) -> None:
+        vars(batches).pop(EPOCH, None)
 
     def fetch(self, batches: Any, really: Callable[[Any], Any]) -> Any:
         epoch: Epoch = vars(batches).setdefault(EPOCH, Epoch())
@@ -79,7 +83,7 @@ class Replay:
             epoch.source, epoch.opening = epoch.opening(), None
         source = batches if epoch.source is None else epoch.source
         batch = really(source)
-        self._read.append(id(batches._dataset))
+        self._read.append(id(internals.dataset_of(batches)))
         if number is not None:
             self._sources.add(source)
             self._step.append((number, shell_of(batch)))
@@ -99,7 +103,7 @@ class Replay:
     def kept(self) -> Batches:
         """Once the workers rest, so that they take no time from what is measured next."""
         deadline = time.monotonic() + SETTLING_SECONDS
-        while any(map(_is_busy, self._sources)) and time.monotonic() < deadline:
+        while any(map(internals.has_busy_workers, self._sources)) and time.monotonic() < deadline:
             time.sleep(0.005)
         found: Batches = {}
         for number, batch in itertools.chain(*self._steps):
@@ -117,9 +121,3 @@ class Replay:
             queues[number] = itertools.cycle([b for _ in range(LAPS) for b in copied(whole)])
         self._queues = dict(queues)
         return True
-
-
-def _is_busy(source: Any) -> bool:
-    if getattr(source, "_shutdown", True):
-        return False
-    return bool(source._data_queue.qsize() < source._tasks_outstanding)

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from scalemark_runners.probe.watcher import arrays_in
+from scalemark_runners.pytorch import internals
 
 # Of each array.
 MOST_VALUES = 256
@@ -25,9 +25,9 @@ def _plain(value: Any) -> Any:
         return flat[:: 1 + len(flat) // MOST_VALUES].tolist()
     if hasattr(value, "tobytes"):
         return zlib.crc32(value.tobytes())
-    if isinstance(value, str | bytes | int | float):
+    if isinstance(value, (str, bytes, int, float)):
         return value
-    if not isinstance(value, Mapping | list | tuple):
+    if not isinstance(value, (Mapping, list, tuple)):
         value = getattr(value, "__dict__", ())
     parts = value.values() if isinstance(value, Mapping) else value
     return [_plain(part) for part in parts if not callable(part)]
@@ -63,7 +63,7 @@ def fingerprint(dataset: Any) -> int | None:
                 seed(0)
             size = len(dataset)
             found.add(signature([dataset[index] for index in (0, size // 2, size - 1)]))
-    for (_, restore, _), state in zip(generators, states, strict=True):
+    for (_, restore, _), state in zip(generators, states):
         restore(state)
     return found.pop() if len(found) == 1 else None
 
@@ -83,6 +83,6 @@ def joined(batches: Sequence[Any]) -> Any:
     if len(batches) == 1:
         return batches[0]
     try:
-        return tree_map(lambda *parts: torch.cat(parts), *batches)
+        return internals.map_together(lambda *parts: torch.cat(parts), batches)
     except (TypeError, ValueError, RuntimeError):
         return None

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from scalemark_runners.probe.sites import users_line
+from scalemark_runners.pytorch import internals
 
 # The looking starts once a step has twice the passes of the one before, and at least this many.
 # A sound script is then left alone, and what it compiles never holds our functions.
@@ -50,7 +51,7 @@ class SkippedBatches:
         original: Callable[..., Any] = getattr(owner, name)
 
         def read(*args: Any, **kwargs: Any) -> Any:
-            if args and not torch.compiler.is_compiling():
+            if args and not internals.is_compiling():
                 self._look_at(args[0])
             return original(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from scalemark_runners import faults, pulse
+from scalemark_runners.probe import heartbeat
 from scalemark_runners.probe.sites import users_line
 from scalemark_runners.protocol import InputError, script_fault_path
 from scalemark_runners.protocol.files import write_json
@@ -55,6 +56,7 @@ class Pending:
     fetches: list[Fetch] = field(default_factory=list)
     wait_seconds: float = 0.0
     began_epoch: bool = False
+    ended_epoch: bool = False
     # These two may be on the device, and are read only once it is idle.
     skipped: Any = False
     loss: Any = None
@@ -62,6 +64,9 @@ class Pending:
 
 class Watcher(ABC):
     """Its public methods that give an answer are what the conductor can ask for by name."""
+
+    # How long a rank may stand at one line of its own code, before the wait for a hang begins.
+    EXCUSED_SECONDS = 0
 
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
@@ -119,6 +124,13 @@ class Watcher(ABC):
         """Not before the first update, since start-up and compiling may rightly take minutes."""
         if self.line:
             pulse.beat()
+
+    def is_evaluating(self) -> bool:
+        return self.step.ended_epoch or self.step.evaluation_end is not None
+
+    def _activity(self) -> heartbeat.Activity:
+        progress = self._made, self.step.calls, len(self.step.fetches)
+        return heartbeat.Activity(progress, self._left <= 0, self.is_evaluating())
 
     def stepped(self, optimizer: Any, skipped: Any = False) -> None:
         """With several optimizers, a step lasts from one update of the first to its next."""
@@ -181,6 +193,7 @@ class Watcher(ABC):
         self.line = join(self.briefing.host, self.briefing.port, self.briefing.key)
         # Or a loader's workers would keep it open, and hide that this process has ended.
         os.register_at_fork(after_in_child=self.line.close)
+        heartbeat.start(self._activity, self.EXCUSED_SECONDS)
         return self.describe()
 
     def _settled(self, step: Pending) -> Step:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import types
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 _hints = cache(get_type_hints)
+# The probe only writes, so it can do without this on Python 3.9.
+UnionType = getattr(types, "UnionType", None)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

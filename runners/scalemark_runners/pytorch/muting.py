@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from scalemark_runners.pytorch import internals
+
 Tensors = Sequence[torch.Tensor]
 # Some builds have no distributed package.
 Work: Any = getattr(dist, "Work", object)
@@ -42,9 +44,12 @@ class Finished(Work):  # type: ignore[misc]
         future.set_result(self._outputs)
         return future
 
-    def _source_rank(self) -> int:
+    def sender(self) -> int:
         # PyTorch refuses a message from the rank itself.
         return (dist.get_rank() + 1) % dist.get_world_size()
+
+
+setattr(Finished, internals.SOURCE_RANK, Finished.sender)
 
 
 def _fill(output: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -93,7 +98,7 @@ def _copy(group: Any, outputs: Any, inputs: Any, *_: Any, **__: Any) -> Tensors:
 def _gather(group: Any, outputs: Any, inputs: Any, *_: Any, **__: Any) -> Tensors:
     """A rank that is not the destination has no outputs."""
     lists = [outputs] if isinstance(inputs, torch.Tensor) else outputs
-    pairs = zip(lists, _listed(inputs), strict=False)
+    pairs = zip(lists, _listed(inputs))
     return [_fill(output, own) for by_rank, own in pairs for output in by_rank]
 
 
@@ -125,22 +130,23 @@ def _reduce_scatter_flat(
 LOCAL: dict[str, Callable[..., Tensors]] = {
     name: local
     for local, names in (
-        (_nothing, "barrier monitored_barrier _start_coalescing _end_coalescing"),
+        (_nothing, "barrier monitored_barrier"),
         (_keep, "broadcast send"),
         (_clear, "recv recv_anysource"),
         (_reduce, "allreduce allreduce_coalesced reduce"),
         (_gather, "allgather gather"),
         (_gather_several, "allgather_coalesced"),
-        (_copy, "all_gather_single _allgather_base gather_single gather_into_tensor"),
+        (_copy, "all_gather_single gather_single gather_into_tensor"),
         (_copy, "all_gather_single_coalesced allgather_into_tensor_coalesced"),
         (_copy, "alltoall all_to_all_single alltoall_base"),
         (_scatter, "scatter"),
         (_reduce_scatter, "reduce_scatter"),
-        (_reduce_scatter_flat, "reduce_scatter_single _reduce_scatter_base"),
+        (_reduce_scatter_flat, "reduce_scatter_single"),
         (_reduce_scatter_flat, "reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced"),
     )
     for name in names.split()
 }
+LOCAL.update({private: LOCAL[public] for private, public in internals.PRIVATE_COLLECTIVES.items()})
 
 
 def _keep_objects(*args: Any, **kwargs: Any) -> None:
@@ -149,7 +155,7 @@ def _keep_objects(*args: Any, **kwargs: Any) -> None:
 
 def _scatter_objects(*args: Any, **kwargs: Any) -> None:
     names = "scatter_object_output_list", "scatter_object_input_list"
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = dict(zip(names, args)) | kwargs
     if given.get(names[1]):
         given[names[0]][0] = given[names[1]][0]
 
@@ -191,10 +197,10 @@ def muted(spare: Any = None) -> Iterator[Counter[str]]:
         for name in LOCAL.keys() & methods.keys():
             undo.callback(setattr, dist.ProcessGroup, name, methods[name])
             setattr(dist.ProcessGroup, name, stand_in(name))
-        for name, local in LOCAL_OBJECTS.items():
+        for name in LOCAL_OBJECTS.keys() & vars(dist.distributed_c10d).keys():
             function = inspect.unwrap(getattr(dist.distributed_c10d, name))
             undo.callback(setattr, function, "__code__", function.__code__)
-            function.__code__ = local.__code__
+            function.__code__ = LOCAL_OBJECTS[name].__code__
         yield calls
 
 

@@ -74,8 +74,11 @@ class Ensemble:
                 message = line.receive()
             self._inbox.put((line, None))
 
-    def _next(self, deadline: float | None = None) -> tuple[Line, Any]:
-        while deadline is None or time.monotonic() < deadline:
+    def _next(self, patience: float | None = None) -> tuple[Line, Any]:
+        beats, quiet_since = pulse.beats(), time.monotonic()
+        while patience is None or time.monotonic() - quiet_since < patience:
+            if pulse.beats() != beats:
+                beats, quiet_since = pulse.beats(), time.monotonic()
             # Asked first, so that the closing of a rank's line is seen before its end.
             ended = self._copies.have_ended()
             try:
@@ -181,16 +184,18 @@ class Ensemble:
         of: Sequence[Rank] | None = None,
         patience: float | None = None,
     ) -> list[T]:
-        """Have the ranks call a method of their watcher. After `patience`, raise TimeoutError."""
+        """Have the ranks call a method of their watcher.
+
+        After `patience` seconds with no sign of life, raise TimeoutError.
+        """
         asked = self.ranks if of is None else of
         for rank in asked:
             rank.line.send([name, arguments])
             if name == "train":
                 rank.asked += arguments[0]
-        deadline = patience and time.monotonic() + patience
         answers: dict[Line, Any] = {}
         while len(answers) < len(asked):
-            line, answers[line] = self._next(deadline)
+            line, answers[line] = self._next(patience)
             answering = self._rank_on(line)
             if answering is None:
                 raise BrokenTraining(Defect.NOT_CONNECTED, UNEXPECTED, JOIN_ONE_GROUP)

@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from scalemark_runners import lifeline, pulse, threads
+from scalemark_runners import lifeline, load_errors, pulse, threads
 from scalemark_runners.protocol import (
     ECHO,
     STARTUP,
@@ -158,6 +158,9 @@ class Copies:
             time.sleep(0.05)
         # For the last of its output, and for a rank that was the first to fail but is slow to go.
         time.sleep(0.3)
+        unloaded = Path(load_errors.report_path(str(self._job_path)))
+        if unloaded.exists() and not pulse.updates():
+            return InputError(*json.loads(unloaded.read_bytes()))
         statuses = self.statuses
         # A death that left no word comes before any exception, which may be its echo.
         worst = min(statuses, key=lambda status: (status is None, not status, status))

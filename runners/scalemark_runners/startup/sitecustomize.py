@@ -1,4 +1,7 @@
-"""Python runs this as it starts, since this folder is first on a user's script's PYTHONPATH."""
+"""Python runs this as it starts, since this folder is first on a user's script's PYTHONPATH.
+
+It stays valid on Python 3.6, as `load_errors` does.
+"""
 
 import importlib
 import importlib.util
@@ -15,11 +18,16 @@ def load_ours() -> None:
     assert spec and spec.loader
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
+    errors = importlib.import_module("scalemark_runners.load_errors")
+    errors.check_python()
     # The guard comes first, since some modules keep the file functions that they import.
-    if view := os.getenv("SCALEMARK_VIEW"):
-        importlib.import_module("scalemark_runners.guard").install(view)
+    view = os.getenv("SCALEMARK_VIEW")
+    if view:
+        with errors.stopping_on_error("its file guard"):
+            importlib.import_module("scalemark_runners.guard").install(view)
     if os.getenv("SCALEMARK_PROBE"):
-        importlib.import_module("scalemark_runners.probe").install()
+        with errors.stopping_on_error("its probe"):
+            importlib.import_module("scalemark_runners.probe").install()
 
 
 def load_theirs() -> None:
@@ -33,5 +41,8 @@ def load_theirs() -> None:
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
 try:
     load_ours()
-finally:
-    load_theirs()
+except Exception as error:
+    print(f"scalemark could not load its own files, through no fault of yours: {error!r}")
+    sys.stdout.flush()
+    os._exit(1)
+load_theirs()

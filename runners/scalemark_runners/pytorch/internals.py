@@ -1,0 +1,194 @@
+"""Every private name of PyTorch that the probe uses, and every name that depends on the version.
+
+Each is marked with the versions that have it. `make test-versions` tries 2.1, 2.5 and 2.14.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+from torch.utils.data import dataloader
+
+from scalemark_runners.imports import after_import
+
+VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+# Modules, the compiler and autograd.
+
+is_compiling: Callable[[], bool] = (
+    torch.compiler.is_compiling if VERSION >= (2, 3) else torch._utils.is_compiling
+)
+# 2.1 on. The number of the backward pass that is running.
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
+# From 2.3, the scalers of all devices derive from the first.
+GradScaler: Any = torch.amp.GradScaler if VERSION >= (2, 3) else torch.cuda.amp.GradScaler
+
+
+def forward_of(module: Any) -> Any:
+    """2.1 on. What calling a module calls: its hooks and `forward`, compiled or not."""
+    compiled = module._compiled_call_impl
+    return module._call_impl if compiled is None else compiled
+
+
+def once_compiler_is_loaded(action: Callable[[], None]) -> None:
+    """2.1 on. Loading it takes seconds, so that is left to the script."""
+    after_import("torch._dynamo", action)
+
+
+def never_compile(function: Callable[..., Any]) -> None:
+    """2.1 on. Unlike with `torch.compiler.disable`, what it calls is still compiled."""
+    sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """2.1 on. The tensor that this one is a view of."""
+    return tensor._base
+
+
+def map_together(function: Callable[..., Any], trees: Sequence[Any]) -> Any:
+    """2.1 on. `tree_map` takes several trees only from 2.2."""
+    leaves, shapes = zip(*map(_pytree.tree_flatten, trees))
+    if any(shape != shapes[0] for shape in shapes):
+        raise ValueError("their structures differ")
+    return _pytree.tree_unflatten([function(*same) for same in zip(*leaves)], shapes[0])
+
+
+# Optimizers.
+
+
+def found_inf(optimizer: Any) -> Any:
+    """2.1 on. A fused optimizer is always called, and is told by this tensor to do nothing."""
+    return getattr(optimizer, "found_inf", False)
+
+
+def grad_scale(optimizer: Any) -> Any:
+    """2.1 on. The loss scale that a fused optimizer has still to undo, or None."""
+    return getattr(optimizer, "grad_scale", None)
+
+
+# Devices, and distributed training.
+
+
+def card_name(card: int) -> str:
+    """The same in every process that uses this GPU. Its UUID is known from 2.5."""
+    if uuid := getattr(torch.cuda.get_device_properties(card), "uuid", None):
+        return str(uuid)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return f"{socket.gethostname()}:{visible.split(',')[card].strip() if visible else card}"
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """2.1 on."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """2.1 on. This rank's part of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_fsdp1_shard(parameter: torch.Tensor) -> bool:
+    """2.1 on."""
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+def is_joining(wrapper: Any) -> bool:
+    """2.1 on. Whether DistributedDataParallel has been used with `join`."""
+    return bool(wrapper._join_config.enable)
+
+
+def listening_on(descriptor: int) -> dict[str, Any]:
+    """A TCPStore's arguments. libuv is the default from 2.4, and takes a socket only from 2.8."""
+    without_libuv = {"use_libuv": False} if (2, 4) <= VERSION < (2, 8) else {}
+    return {"master_listen_fd": descriptor, **without_libuv}
+
+
+# ProcessGroup's private methods, each with the public one that has the same effect on one rank.
+# 2.1 on. The newest versions have the public ones too.
+PRIVATE_COLLECTIVES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "_start_coalescing": "barrier",
+    "_end_coalescing": "barrier",
+}
+# 2.1 on. The method of a Work that says who sent a message.
+SOURCE_RANK = "_source_rank"
+
+
+def group_of(name: Any) -> Any:
+    """2.3 on. A functional collective is given its group's name, or lately the group itself."""
+    is_name = isinstance(name, str)
+    return torch.distributed.distributed_c10d._resolve_process_group(name) if is_name else name
+
+
+@contextmanager
+def functional_collectives_replaced(kernels: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """2.3 on, where they are in C++. Before that they call ProcessGroup's methods from Python.
+
+    Their own kernels are for any device, so those for one device come first, and replace nothing.
+    """
+    if VERSION < (2, 3):
+        yield
+        return
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    try:
+        for name, kernel in kernels.items():
+            if hasattr(torch.ops._c10d_functional, name):
+                for device in ("CPU", "CUDA"):
+                    library.impl(name, kernel, device)
+        yield
+    finally:
+        library._destroy()
+
+
+# DataLoaders, all 2.1 on. `batches` is a loader's iterator.
+
+# Every iterator derives from this, even that of a loader with an `__iter__` of its own.
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+# Its methods that take the sampler's next indices, and that start another epoch.
+NEXT_INDEX, RESET = "_next_index", "_reset"
+
+
+def is_iterable_style(loader: Any) -> bool:
+    return bool(loader._dataset_kind == dataloader._DatasetKind.Iterable)
+
+
+def index_sampler(loader: Any) -> Any:
+    """Its batch sampler, or its sampler if it makes no batches."""
+    return loader._index_sampler
+
+
+def dataset_of(batches: Any) -> Any:
+    return batches._dataset
+
+
+def makes_batches(batches: Any) -> bool:
+    return bool(batches._auto_collation)
+
+
+def indices_left(batches: Any) -> Iterator[Any]:
+    left: Iterator[Any] = batches._sampler_iter
+    return left
+
+
+def set_indices_left(batches: Any, indices: Iterator[Any]) -> None:
+    batches._sampler_iter = indices
+
+
+def workers_and_prefetch(batches: Any) -> tuple[int, int]:
+    """Its workers, and the batches that they hold ready."""
+    workers = batches._num_workers
+    return workers, workers and workers * batches._prefetch_factor
+
+
+def has_busy_workers(batches: Any) -> bool:
+    if getattr(batches, "_shutdown", True):
+        return False
+    return bool(batches._data_queue.qsize() < batches._tasks_outstanding)
