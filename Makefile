@@ -16,6 +16,7 @@ unexport SCRIPT
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal -p no:benchmark
 SPEED := $(wildcard tests/benchmarks/test_*.py) --tb=line --benchmark-columns=median,iqr,rounds
 
+.PHONY: test-versions test-stacks
 .PHONY: nightly gate-study predict-score rehearsal
 .PHONY: help setup bench smoke test test-fast test-thorough perf diagnose-score system-check lint gpu-check
 # Two targets at once would spoil each other's timings.
@@ -53,6 +54,27 @@ test-thorough: $(READY) ## Run the further tests that CI has no time for
 
 test-fast: $(READY) ## Run the tests that start no framework and no browser
 	$(PYTEST) -m 'not slow' $(ARGS)
+
+TEST_ENVS ?= .test-envs
+PYTHON39 ?= 3.9
+# Takes a name, a Python and packages. uv keeps what is there, and finishes what was interrupted.
+UV := $(BIN)/python scripts/with_mirrors.py $(BIN)/uv --quiet
+test_env = $(UV) venv --allow-existing --python $2 $(call quoted,TEST_ENVS)/$1 && \
+	$(UV) pip install --python $(call quoted,TEST_ENVS)/$1/bin/python \
+	$(if $(filter cpu,$(TORCH_BACKEND)),--torch-backend cpu) $3
+
+test-versions: $(READY) ## Try a script on PyTorch 2.1, 2.5 and 2.14: [TORCH_BACKEND=cpu] [PYTHON39=path] [TEST_ENVS=dir]
+	$(call test_env,torch-2.1,$(call quoted,PYTHON39),'torch==2.1.*' 'numpy<2' packaging)
+	$(call test_env,torch-2.5,3.11,'torch==2.5.*' numpy)
+	$(call test_env,torch-2.14,3.11,'torch==2.14.*' numpy)
+	TEST_ENVS=$(call quoted,TEST_ENVS) $(BIN)/python -m pytest tests/versions/test_*.py $(ARGS)
+
+STACKS := torch transformers accelerate lightning deepspeed torchdata safetensors tensorboard
+
+test-stacks: $(READY) ## Try scripts that use Transformers, Lightning and others: [STACKS_PYTHON=path]
+	$(if $(STACKS_PYTHON),,$(call test_env,stacks,3.11,--constraint constraints.txt $(STACKS)))
+	STACKS_PYTHON=$(if $(STACKS_PYTHON),$(call quoted,STACKS_PYTHON),$(call quoted,TEST_ENVS)/stacks/bin/python) \
+		$(BIN)/python -m pytest tests/stacks/test_*.py $(ARGS)
 
 perf: $(READY) ## Measure the runners against plain baselines: [CIFAR10=path] [IMAGENET=path]
 	$(BIN)/python -m pytest $(SPEED) -m 'not gpu' $(ARGS)
