@@ -54,6 +54,8 @@ def offered(refusal):
         "<4.00> it/s 9 img/s",
         "<240> steps/min",
         "<2.5> s/10 steps",
+        "10 steps took <2.5>s",
+        "time <250>   ms",
         "img/s/gpu: <64>",
         "<64> samples/sec per GPU",
         "total throughput: <0.256>k img/s",
@@ -168,6 +170,26 @@ def test_unnamed_lines_of_another_speed_are_asked_about(rate):
     assert rate(text, offered(refusal)) == RATE
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (log("{at} S{step} time 250"), "name the group step_ms"),
+        ("".join(f"step {n} | elapsed {n / 4}s | time 250\n" for n in range(99)), "milliseconds"),
+        (log("step {step} data time 0.01"), "not a whole step"),
+        (log("step {step} time 0.25") + log("step {step} time 0.05"), "starts again"),
+        (log("step {step} loss 1 time 0.25") + log("step {step} acc 1 time 0.1"), "which is train"),
+    ],
+    ids=["no-counter", "elapsed", "a-part", "unnamed-validation", "other-words"],
+)
+def test_lesser_evidence_against_a_figure_is_used_too(rate, text, message):
+    with pytest.raises(UsageError, match=message):
+        rate(text, r"time (?P<step_seconds>\S+)")
+
+
+def test_commas_that_the_pattern_matches_are_not_thousands_marks(rate):
+    assert rate(log("{step},100,250,300"), r"^(?P<step>\d+),100,(?P<step_ms>\d+),") == RATE
+
+
 def test_the_clock_may_cross_midnight_and_skip_a_restart(rate):
     line = "{at:%H:%M:%S} step {step}"
     text = log(line, start=datetime(2024, 5, 1, 23, 59, 40))
@@ -215,7 +237,9 @@ def trainer():
     lines = bars("Loading checkpoint shards: ", 4, 9)
     for step in range(601):
         lines.append(bar("", step, 600, step and 9 + step / 4 + 20 * ((step - 1) // 200)))
-        lines += bars("", 50, 0.4) if step and step % 200 == 0 else []
+        if step and step % 200 == 0:
+            evaluation = bars("", 50, 0.4)
+            lines += [*evaluation[:20], lines[-1], *evaluation[20:]]
     return lines
 
 
@@ -240,6 +264,22 @@ BARS = {
 @pytest.mark.parametrize("lines", BARS.values(), ids=BARS)
 def test_bars_are_read_by_their_count_and_elapsed_time(rate, lines, pattern):
     assert rate("".join(lines), pattern) == pytest.approx(RATE, rel=0.02)
+
+
+def test_trainers_bar_is_preferred_to_its_summary(rate):
+    summary = "\n{'train_samples_per_second': 175.36, 'train_steps_per_second': 2.74}\n"
+    assert rate("".join(trainer()) + summary) == pytest.approx(RATE, rel=0.02)
+
+
+def test_a_bar_before_the_settings_does_not_hide_a_known_format(load):
+    text = "python a.py --gpus 0-3\n" + "".join(bars("", 90, 3)) + "\nNamespace(batch_size=64)\n"
+    text += log("Epoch[0] Batch [{step}] Speed: 256.00 samples/sec")
+    assert sizes(load(text)) == [(4, 64, RATE, "cuda")]
+
+
+def test_a_time_among_a_bars_figures_is_not_an_epochs(rate):
+    lines = [line.replace("val_loss", "time") for line in bars("Epoch 1: ", 200)]
+    assert rate("".join(lines), None, "--samples", "12800") == pytest.approx(RATE, rel=0.01)
 
 
 def test_a_bar_too_short_for_its_whole_seconds_is_refused(rate):

@@ -59,9 +59,14 @@ def checked_rate(evidence: Evidence) -> float:
         _check_coarse_clock(evidence, unit, choices)
     if has_clock and unit.work != "epoch" and not _counts_samples(evidence, unit, choices):
         return _against_clock(evidence, unit, choices)
+    if unit.is_of_something_else:
+        raise evidence.refusal(
+            f'--pattern captures "{unit.label}", which is not a whole step. Correct it.'
+        )
     workers = _only(evidence, unit, choices)
     scale = _work_in_a_count(evidence, unit) / workers
     _check_loosely(evidence, unit, scale)
+    _check_time_between_lines(evidence, unit, scale)
     return _samples_in_a_count(evidence) / (scale * mean_cost(course.intervals))
 
 
@@ -153,7 +158,9 @@ def _check_coarse_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -
     others = _step_seconds_by_group(evidence, unit, cost)
     every = [*own, *others.values(), others["rate"] / evidence.sizes.devices]
     fitting = [step for step in every if abs(step * steps - seconds) <= slack]
-    if not seconds or (fitting and max(fitting) > 1.05 * min(fitting)):
+    is_unclear = bool(fitting) and max(fitting) > 1.05 * min(fitting)
+    is_unconfirmed = error > AGREE_WITHIN * seconds and not set(own) & set(fitting)
+    if not seconds or is_unclear or is_unconfirmed:
         raise evidence.refusal(
             f"its figure has no unit, and its clock shows only {seconds:.0f} seconds, which is too "
             "short to confirm one. Give a log of a longer run, or write the unit beside the figure."
@@ -174,7 +181,7 @@ def _counts_samples(evidence: Evidence, unit: LogUnit, choices: list[int]) -> bo
     """A counter such as [640/60000] may count samples. It then says nothing about steps."""
     if (unit.is_rate and not unit.stated) or not evidence.track.kind.total:
         return False
-    if re.search(r"(?:step|iter\w*|batch)$", evidence.track.kind.title):
+    if re.search(r"\b(?:step|iter\w*|batch)\b(?! time)", evidence.track.kind.title):
         return False
     overall, _, error = _ratios(evidence.course)
     whole = evidence.sizes.global_batch
@@ -226,6 +233,19 @@ def _check_loosely(evidence: Evidence, unit: LogUnit, scale: float) -> None:
         raise _disagreement(evidence, unit, scale, ratio, error)
 
 
+def _check_time_between_lines(evidence: Evidence, unit: LogUnit, scale: float) -> None:
+    """With no counter, a rank still takes at least one step from each line to its next."""
+    between, cost = evidence.course.seconds_per_line, mean_cost(evidence.course.intervals)
+    if between and 0 < (1 + AGREE_WITHIN) * between * evidence.sizes.devices < cost * scale:
+        group = "steps_per_sec" if unit.is_rate else "step_ms"
+        raise evidence.refusal(
+            f"read as {unit}, its figure gives {cost * scale:.4g} seconds for each "
+            f"{evidence.track.kind.counts}, but its lines are only {between:.4g} seconds apart. "
+            f"If it is in {GROUPS[group]}, name the group {group}. A group named step lets the "
+            "clock check it."
+        )
+
+
 def _disagreement(
     evidence: Evidence, unit: LogUnit, scale: float, ratio: float, error: float
 ) -> UsageError:
@@ -254,7 +274,9 @@ def _likely_cause(
     ):
         pattern = shlex.quote(hints.with_group(given.pattern, group))
         return f"The figure is likely in {GROUPS[group]}. Give --pattern {pattern}"
-    clock = f"To use the clock alone, give --pattern {hints.for_counter(evidence.track)}"
+    clock = (
+        f"To use the clock alone, give --pattern {hints.for_counter(evidence.track, given.pattern)}"
+    )
     if unit.work == "sample":
         step = seconds / cost
         if "workers" in given.counts:

@@ -142,6 +142,11 @@ class Header:
         self.printed |= other.printed
         self.gpus_used |= other.gpus_used
 
+    def repeats(self, other: Header) -> bool:
+        """Whether both state the same opening setting, in the same way."""
+        typed, printed = self.typed.keys() & other.typed, self.printed.keys() & other.printed
+        return bool(OPENING & (typed | printed))
+
     @property
     def opens_a_launch(self) -> bool:
         return bool(OPENING & {*self.typed, *self.printed})

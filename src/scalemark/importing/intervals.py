@@ -13,6 +13,8 @@ from scalemark.importing.readings import Kind, Reading
 from scalemark.importing.timeline import Track
 
 DAY = 86_400
+# A clock beyond this is a date, and not the time since the start.
+LONGEST_ELAPSED = 1e8
 # Ranks print the same step within this many seconds of each other.
 RANK_LAG = 1.0
 # At the start, a reading this many times slower than is usual is still warm-up.
@@ -49,6 +51,10 @@ class Course:
     # Several lines tell of the same step, as when each rank prints.
     is_repeated: bool = False
     includes_start: bool = False
+    # How many times slower the slowest pass is than the fastest, if the counter ever restarts.
+    restart_spread: float = 1.0
+    # By the clock, in a log with no counter.
+    seconds_per_line: float | None = None
 
     @property
     def steps(self) -> float:
@@ -78,8 +84,12 @@ def clock_per_step(intervals: Sequence[Interval]) -> float:
 
 def course_of(track: Track, devices: int) -> Course:
     kind, readings, course = track.kind, track.readings, Course()
+    if not kind.is_bar and not _has_rising_clock(readings):
+        readings = [replace(reading, clock=None) for reading in readings]
     if not kind.is_bar and len({reading.step for reading in readings} - {None}) < 2:
         course.has_counter = False
+        if len(readings) > devices and (span := _seconds(readings[0], readings[-1])):
+            course.seconds_per_line = (span + readings[0].tick) / (track.lines - devices)
         course.is_repeated = len(readings) == devices > 1
         numbers = itertools.accumulate(reading.lines for reading in readings)
         pairs = zip(readings, numbers, strict=True)
@@ -89,8 +99,15 @@ def course_of(track: Track, devices: int) -> Course:
     course.passes, course.stride = len(passes), statistics.median(strides or [1])
     course.is_repeated |= len(readings) > 1.5 * sum(map(len, passes))
     passes = _as_single_readings(passes, kind, course)
+    paces, restarts = [], False
     for earlier, run in itertools.pairwise([[], *passes]):
-        _add_pass(course, kind, earlier, run)
+        is_next_epoch = _is_next_epoch(course, kind, earlier, run[0])
+        _add_pass(course, kind, earlier if is_next_epoch else [], run)
+        restarts |= bool(earlier) and not is_next_epoch
+        if costs := [reading.cost for reading in run[1:] if reading.cost]:
+            paces.append(statistics.median(costs))
+    if restarts and paces and min(paces) > 0:
+        course.restart_spread = max(paces) / min(paces)
     _drop_warmup(course)
     _drop_pauses(course)
     first = passes[0][0]
@@ -156,13 +173,28 @@ def _starts_pass(run: list[Reading], reading: Reading, kind: Kind) -> bool:
     return steps < 0 and (seconds is None or abs(seconds) > RANK_LAG)
 
 
+def _has_rising_clock(readings: list[Reading]) -> bool:
+    """An "elapsed" that stays level is the time of an interval, and no clock."""
+    clocks = [reading.clock for reading in readings if reading.clock is not None]
+    changes = [later - earlier for earlier, later in itertools.pairwise(clocks)]
+    if not clocks or abs(clocks[0]) > LONGEST_ELAPSED:
+        return True
+    return sum(change > 0 for change in changes) > 2 * sum(change < 0 for change in changes) and (
+        max(clocks) > 1.5 * min(clocks) or min(changes) > 0
+    )
+
+
+def _is_next_epoch(course: Course, kind: Kind, earlier: list[Reading], first: Reading) -> bool:
+    if not earlier:
+        return False
+    if first.epoch is not None:
+        return first.epoch > (earlier[-1].epoch or 0)
+    return kind.total is not None and (earlier[-1].step or 0) + course.stride >= kind.total - 1
+
+
 def _add_pass(course: Course, kind: Kind, earlier: list[Reading], run: list[Reading]) -> None:
-    first, step = run[0], run[0].step or 0
-    is_next_epoch = False
-    if earlier:
-        last = earlier[-1]
-        finished = kind.total is not None and (last.step or 0) + course.stride >= kind.total - 1
-        is_next_epoch = finished if first.epoch is None else first.epoch > (last.epoch or 0)
+    """`earlier` is the epoch before. It is empty after a start, whose first reading is warm-up."""
+    first, step, is_next_epoch = run[0], run[0].step or 0, bool(earlier)
     intervals = [_between(a, b) for a, b in itertools.pairwise(run)]
     if kind.is_bar and is_next_epoch:
         if step and first.clock:

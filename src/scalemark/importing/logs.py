@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from scalemark.importing.crosscheck import Evidence, checked_rate
 from scalemark.importing.figures import Extract, Figure, Given
 from scalemark.importing.formats import LOWER_BOUND
 from scalemark.importing.header import Header
-from scalemark.importing.rates import best_rate
+from scalemark.importing.rates import Rate, best_rate
 from scalemark.importing.scan import Part, parts_of
 from scalemark.importing.sizes import Referee, Sizes, sizes_of, sizes_of_any_script
 from scalemark.importing.tracks import training_in
@@ -45,8 +47,9 @@ def read_log(path: Path, lines: Iterable[str], given: Given) -> Extract:
     names: dict[str, None] = {}
     lost: Counter[str] = Counter()
     last_lines: deque[str] = deque(maxlen=LINES_FOR_HINT)
-    for part in parts_of(_noting(lines, last_lines), given.pattern):
-        # Bars that only load data are no reason to refuse a log, or to pass over its figures.
+    parts = list(parts_of(_noting(lines, last_lines), given.pattern))
+    for part in [part for part in parts if part.tallies] or parts:
+        # Bars that only load data are no reason to refuse a log.
         if not part.has_training and (joined or not given.pattern):
             continue
         outcome = _of_format(part, referee) if _has_format(part, given) else _of_any(part, referee)
@@ -129,11 +132,28 @@ def _of_format(part: Part, referee: Referee) -> Outcome:
         raise referee.lack("how many samples an epoch has, and has only epoch times", "--samples")
     work = {"rate": sizes.rates, "step_seconds": sizes.global_batch, "epoch_seconds": in_epoch}
     rate = best_rate(tally, work[tally.form.unit], sizes.global_batch)
+    if tally.form.whole_run and (by_bar := _rate_of_bar(part, sizes, referee)):
+        rate = Rate(by_bar, ["The rate is from its bar, without start-up and evaluation."])
     referee.remarks += rate.remarks
     cell = _cell(setup, sizes, header, referee.given)
     warnings = (rate.warning,) if rate.warning else ()
     figure = Figure(cell, rate.samples_per_sec, train_samples=samples, warnings=warnings)
     return Outcome(tally.form.name, lost, figure, tally.printed.count)
+
+
+def _rate_of_bar(part: Part, sizes: Sizes, referee: Referee) -> float | None:
+    """Trainer's bar counts updates. Where it is too short or unclear, the summary still serves."""
+    aside = Referee(referee.path, referee.given)
+    with suppress(UsageError):
+        if part.timeline.chosen and (found := training_in(part.timeline, sizes.devices, aside)):
+            track, course = found
+            steps_per_sec = float(part.header.text("steps_per_second") or 0)
+            summary = 1 / part.tally.printed.mean
+            # The bar's steps must be those that the batch is of.
+            is_batch = math.isclose(steps_per_sec * sizes.global_batch, summary, rel_tol=0.05)
+            if is_batch and track.kind.counts == "step" and not course.includes_start:
+                return checked_rate(Evidence(track, course, sizes, aside, None, None))
+    return None
 
 
 def _of_any(part: Part, referee: Referee) -> Outcome:

@@ -33,7 +33,7 @@ class Reading:
 class Kind:
     """Lines that are written alike, and so measure the same thing."""
 
-    # The words before the counter.
+    # The words before the figure.
     title: str
     # As in 20/500.
     total: int | None
@@ -64,6 +64,11 @@ EPOCH = re.compile(
     r"(?: ?/ ?\d+)?(?![\d%])"
 )
 UNIX_TIME = re.compile(r"(?<![\d.])1[4-9]\d{8}\.\d+")
+# The time since the start, if it keeps rising.
+ELAPSED = re.compile(
+    r"(?i)(?:^\[ *|(?:elapsed|wall|total|run|train)(?:[ _]?time)?[\"':=\s]+)"
+    r"(?P<time>\d+(?::\d\d){1,2}(?:\.\d+)?|\d+(?:\.\d+)? ?(?:ms|s|secs?|m|mins?|h)\b(?!/| ?\d))"
+)
 FORECAST = re.compile(r"(?i)(?:eta|remain\w*|left|finish\w*|end)\W*(?:\d+ days?, )?$")
 BAR = re.compile(
     r"(?:\d+%\|[^|]*\| *|(?<![\d./]))(?P<step>\d{1,12})(?:/(?P<total>\d{1,12})|/\?| ?[a-z]+) "
@@ -75,7 +80,7 @@ VALIDATION = (
 )
 # Not a part of a path or of a host's name.
 PHASE = re.compile(
-    rf"(?i)(?<![a-z/.])(?:(?P<training>train|training)|{VALIDATION})(?![a-z]|\w*\.py|-\w)"
+    rf"(?i)(?<![a-z/.])(?:(?P<training>train|training)|{VALIDATION})(?![a-z]|\w*\.py|-\w|_(?:run|job|exp))"
     r"(?P<metric>[ _/]?(?:loss|acc|ppl|err|top|f1|score|metric|bpb))?"
 )
 PREPARING = re.compile(
@@ -147,28 +152,27 @@ def read_line(match: re.Match[str]) -> tuple[Kind, Reading]:
         rest = rest[:first] + "~" * (last - first) + rest[last:]
     groups = match.groupdict()
     number = _count(groups.get("epoch") or (epoch["epoch"] if epoch else None))
-    step, total, title_end = None, None, start
+    step, total = None, None
     if "step" in groups:
-        step, title_end = _count(groups["step"]), min(start, match.start("step"))
+        step = _count(groups["step"])
         of_total = re.match(rf" ?/ *({COUNT})", line[match.end("step") :])
         total = _count(of_total[1]) if of_total else None
     elif counter := counter_in(rest):
         step, total = _count(counter["step"]), _count(counter["total"])
-        title_end = min(start, counter.start("step"))
     counts: Work = "step"
     if unit and unit.work == "epoch":
         counts, step, total, number = "epoch", number, None, None
-    title_start = stamp.end() if stamp and stamp.end() <= title_end else 0
+    title_start = stamp.end() if stamp and stamp.end() <= start else 0
     phases = list(PHASE.finditer(line))
     kind = Kind(
-        _words(line[title_start:title_end]),
+        _words(line[title_start:start]),
         total,
         unit,
         counts,
         is_other_work=_is_validation(line[:start]) if phases else False,
         mentions_validation=bool(phases) and not any(phase["training"] for phase in phases),
     )
-    return kind, Reading(number, step, *_clock(stamp, line), cost)
+    return kind, Reading(number, step, *_clock(stamp, line, (start, end)), cost)
 
 
 def counter_in(line: str) -> re.Match[str] | None:
@@ -192,10 +196,17 @@ def _is_clock(stamp: re.Match[str], start: int, end: int) -> bool:
     return bool(stamp[1]) or not counter_in(before.rstrip("0123456789/ "))
 
 
-def _clock(stamp: re.Match[str] | None, line: str) -> tuple[float | None, float]:
+def _clock(
+    stamp: re.Match[str] | None, line: str, figure: tuple[int, int]
+) -> tuple[float | None, float]:
     if not stamp:
-        unix = UNIX_TIME.search(line)
-        return (float(unix[0]), 0.1) if unix else (None, math.inf)
+        if unix := UNIX_TIME.search(line):
+            return float(unix[0]), 0.1
+        elapsed = ELAPSED.search(line)
+        if not elapsed or (elapsed.start("time") < figure[1] and figure[0] < elapsed.end("time")):
+            return None, math.inf
+        last_digit = re.sub(r"\d", "0", elapsed["time"])[::-1].replace("0", "1", 1)[::-1]
+        return numerals.logged(elapsed["time"]), numerals.logged(last_digit)
     try:
         return moment(stamp), 10.0 ** -len(stamp[7] or "")
     except ValueError:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from scalemark.importing.formats import FORMATS
 from scalemark.importing.header import MENTIONS, Header, settings_in, sizes_in
+from scalemark.importing.readings import bar_in
 from scalemark.importing.tally import Tally
 from scalemark.importing.timeline import Timeline
 
@@ -34,6 +35,13 @@ class Part:
         bars = (track for track in self.timeline.chosen if not track.kind.is_other_work)
         return bool(self.tallies) or any(bars)
 
+    def is_ended_by(self, found: Header) -> bool:
+        if not (self.has_training and found.opens_a_launch):
+            return False
+        # A bar may run before the script has printed all its settings.
+        only_bars = not self.tallies and not self.timeline.pattern
+        return not only_bars or self.header.repeats(found)
+
     def closed(self) -> Part:
         if self.tallies:
             self.tally.close()
@@ -48,7 +56,8 @@ def parts_of(lines: Iterable[str], pattern: re.Pattern[str] | None) -> Iterator[
         # Megatron prints its batch on each line, and may raise it as it goes.
         if stated := sizes_in(line):
             known = part.header.stated
-            if part.has_training and any(known.get(name, n) != n for name, n in stated.items()):
+            changed = {name for name, count in stated.items() if known.get(name, count) != count}
+            if part.has_training and changed - {"tokens"}:
                 yield part.closed()
                 part = Part(Timeline(pattern), part.header.copy())
             part.header.stated |= stated
@@ -60,7 +69,7 @@ def parts_of(lines: Iterable[str], pattern: re.Pattern[str] | None) -> Iterator[
                 continued = line[:-1] + " "
                 continue
             found = settings_in(line)
-            if part.has_training and found.opens_a_launch:
+            if part.is_ended_by(found):
                 yield part.closed()
                 part = Part(Timeline(pattern), Header(stated=stated))
             part.header.add(found)
@@ -72,7 +81,9 @@ def _took_reading(part: Part, line: str) -> bool:
     """Whether the line is a reading and no more."""
     for place, form in enumerate(FORMATS):
         tally = part.tallies.get(place)
-        if match := form.reading.search(line):
+        match = form.reading.search(line)
+        # A time among a bar's own figures is not that of its epoch.
+        if match and not (form.unit == "epoch_seconds" and bar_in(match[0])):
             if tally is None:
                 tally = part.tallies[place] = Tally(form)
             tally.add(match)

@@ -187,4 +187,6 @@ def any_script(header: Header) -> Setup:
     else:
         gpus = header.count("num_gpus") or _listed_gpus(header)
         setup = Setup(UNKNOWN, gpus, header.count("batch_size"), "all", "cuda" if gpus else "")
-    return replace(setup, devices=header.stated.get("devices", setup.devices), batch_in_doubt=True)
+    # A smaller count is one node's, or a default that was printed before the processes met.
+    devices = max(header.stated.get("devices", 0), setup.devices or 0)
+    return replace(setup, devices=devices or None, batch_in_doubt=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from scalemark.errors import UsageError
@@ -14,6 +15,8 @@ from scalemark.importing.timeline import Timeline, Track
 ALIKE_WITHIN = 0.05
 # A bar that takes this many steps for each run of a bar inside it is not a bar of epochs.
 STEPS_AROUND_VALIDATION = 5
+# A restart that changes the speed by more than this factor is other work.
+RESTARTS_WITHIN = 1.25
 
 Candidate = tuple[Track, Course]
 
@@ -43,22 +46,29 @@ def training_in(timeline: Timeline, devices: int, referee: Referee) -> Candidate
         if not _are_alike(most, rival):
             choices = [
                 f'For lines like "{track.example[:100]}", give --pattern '
-                f"{hints.for_track(track, timeline.pattern)}"
-                for track, _ in (most, rival)
+                f"{hints.for_track(track, timeline.pattern, other)}"
+                for track, other in itertools.permutations([most[0], rival[0]])
             ]
             raise UsageError(
                 f"{referee.path}: two kinds of line give different speeds, and the log does not "
                 "say which is training.\n" + "\n".join(choices)
             )
+    if most[1].restart_spread > RESTARTS_WITHIN:
+        raise UsageError(
+            f"{referee.path}: its step counter starts again within an epoch, and the speed changes "
+            f"{most[1].restart_spread:.1f} times. Some of these lines may be validation, or "
+            "another job. Give a --pattern or a file with only the lines of one training."
+        )
     return most
 
 
 def _training_bars(bars: list[Candidate]) -> list[Candidate]:
     bars = [bar for bar in bars if bar[0].kind.counts != "epoch"] or bars
     bars = [bar for bar in bars if not any(_counts_runs_of(bar, other) for other in bars)] or bars
-    around = [bar for bar in bars if all(o is bar or _stops_for(bar, o) for o in bars)]
+    if all(_stops_for(bars[0], later) for later in bars[1:]):
+        return bars[:1]
     named = [bar for bar in bars if {"train", "training", "epoch"} & {*bar[0].kind.title.split()}]
-    return around or named or bars
+    return named or bars
 
 
 def _counts_runs_of(outer: Candidate, inner: Candidate) -> bool:

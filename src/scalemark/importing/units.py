@@ -12,6 +12,10 @@ from scalemark.importing import numerals
 from scalemark.importing.columns import DEVICE, SAMPLES, STEPS, words
 
 Work = Literal["sample", "step", "token", "epoch"]
+NOT_OF_A_STEP = re.compile(
+    r"\b(?:data|load\w*|eta|remain\w*|forward|backward|fwd|bwd|comm|\w*flops?|[kmg]i?b per s)"
+    r"(?: (?:time|ms|s|sec|per (?:s|sec|step|gpu)))*$"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,10 @@ class LogUnit:
     # It was read in the line, and not taken from the name of the pattern's group.
     stated: bool = False
     label: str = ""
+
+    @property
+    def is_of_something_else(self) -> bool:
+        return bool(NOT_OF_A_STEP.search(self.label))
 
     def cost(self, value: float) -> float:
         """The seconds that one piece of work takes."""
@@ -56,7 +64,7 @@ TIMES = {
 }
 WORKS: dict[Work, str] = {
     "sample": rf"{SAMPLES}|ex|inst(?:ance)?s?|obs",
-    "step": rf"{STEPS}|global[ _]step",
+    "step": rf"{STEPS}|global[ _]step|itrs?",
     "token": r"(?:tok|token|word)s?",
     "epoch": r"(?:ep|epoch)s?",
 }
@@ -67,6 +75,7 @@ ABBREVIATIONS: dict[str, Work] = {
     "tgs": "token",
     "wps": "token",
     "ups": "step",
+    "hz": "step",
 }
 MULTIPLES = {"k": 1e3, "K": 1e3, "M": 1e6}
 TIME, WORK = "|".join(TIMES), "|".join(WORKS.values())
@@ -77,7 +86,7 @@ UNIT = (
     rf"|(?P<time>{TIME})(?:{PER}(?P<count>\d+ ?)?(?P<each>{WORK}))?)(?![^\W_])"
 )
 # A word that a colon follows is the name of the next figure.
-AFTER = re.compile(rf"(?i) ?[(\[]?{UNIT}(?![\w/]*[\"']?\s*[:=]|/(?!{DEVICE}))")
+AFTER = re.compile(rf"(?i) *[(\[]?{UNIT}(?![\w/]*[\"']?\s*[:=]|/(?!{DEVICE}))")
 IN_LABEL = re.compile(rf"(?<!\S){UNIT}")
 LABEL = re.compile(r"(?:(?!  )(?:[^\d|,;\t:=]|(?<=/)\d+|(?<=/\d)\d+))*[\s:=\"']*$")
 PER_DEVICE = re.compile(rf"\b(?:(?:per|each) {DEVICE}|local|tgs)\b")
@@ -88,6 +97,12 @@ FIGURE = re.compile(
     r"|\d*\.\d+|\d+)(?:[eE][-+]?\d+)?)(?P<multiple>[kKM](?![a-zA-Z])| [kKM](?= ))?"
 )
 DIGITS = re.compile(r"(?<![/\d])\d+")
+# As in "100 steps took" or "time of the last 100 steps:".
+OF_SEVERAL = re.compile(
+    rf"(?i)(?:(?:last|for|per|over|of)[ _](\d+)[ _]?{STEPS}\W*(?:took|in|time|\(\w+\))?"
+    rf"|(?<![/\d])(\d+) {STEPS} (?:took|in))\W*$"
+)
+OTHER_RATE = re.compile(r"(?i) ?(?:[a-z]?flop(?:s\b|s?/s)|[kmg]i?b/s)")
 NEARBY = 60
 
 
@@ -99,10 +114,11 @@ def figure_in(match: re.Match[str], group: str) -> tuple[float, LogUnit]:
         return math.nan, GROUPS[group]
     first = start + digit.start()
     token = len(line[:first].rstrip("0123456789.,_'"))
-    # Where commas separate fields, the group says where the number ends.
-    if line[token:first].count(".") and "," in line[token:first]:
+    # A comma that the pattern itself matches separates fields, and not thousands.
+    if "," in line[max(token, match.start()) : start] or re.search(r"\..*,", line[token:first]):
         token = start
-    found = next((f for f in FIGURE.finditer(line, token) if f.end() > first), None)
+    limit = end if end < match.end() and line[end] == "," else len(line)
+    found = next((f for f in FIGURE.finditer(line, token, limit) if f.end() > first), None)
     if not found or line[token:first].endswith("-"):
         return math.nan, GROUPS[group]
     text, stop = found["number"], found.end()
@@ -115,7 +131,10 @@ def figure_in(match: re.Match[str], group: str) -> tuple[float, LogUnit]:
         unit = LogUnit(is_rate=False, work=work, stated=True, label=words(label_of(before)))
         return numerals.logged(found["duration"]), unit
     value = numerals.logged(text) * MULTIPLES.get((found["multiple"] or "").strip(), 1)
-    return value, unit_beside(before, after, GROUPS[group])
+    unit = unit_beside(before, after, GROUPS[group])
+    if not unit.is_rate and (several := OF_SEVERAL.search(line[: found.start()][-NEARBY:])):
+        value /= int(several[1] or several[2]) or 1
+    return value, unit
 
 
 def label_of(before: str) -> str:
@@ -152,7 +171,8 @@ def unit_beside(before: str, after: str, default: LogUnit) -> LogUnit:
         unit = replace(unit, scope="device")
     elif OF_ALL.search(name):
         unit = replace(unit, scope="all")
-    return replace(unit, label=name)
+    other = OTHER_RATE.match(after)
+    return replace(unit, label=words(other[0]) if other else name)
 
 
 def _follows_number(before: str, label: str) -> bool:
