@@ -42,6 +42,11 @@ def load(imported):
         "nodes,GPUs per node,per_device_batch,img/s per node\n1,1,64,1000.5\n2,1,64,900.45\n",
         "GPUs,instance,per_device_batch,img/s\n1,small,64,1000.5\n2,large,64,1800.9\n",
         "GPUs  Batch per GPU   img/s\n   1             64  1000.5\n   2             64  1800.9\n",
+        "GPUs Batch per GPU images/sec\n   1            64     1000.5\n"
+        "   2            64     1800.9\n",
+        "GPUs\t\tBatch/GPU\timg/s\n1\t\t64\t\t1000.5\n2\t\t64\t\t1800.9\n",
+        "GPUs  Batch/GPU  img/s\n1  64  1000.5\nlet it cool\n2  64  1800.9\n\n"
+        "GPUs  Memory  Watts\n4  16  300\n",
         "$ cat rates\nGPUs per_device_batch img/s\n1 64 1000.5\n2 64 1800.9\n$ exit\n",
         "GPUs  Batch/GPU  img/s\n----  ---------  -------\n1     64         1,000.5\n"
         "2                1,800.9\nRun on 2 days in 2024\n",

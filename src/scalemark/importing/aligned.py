@@ -21,16 +21,20 @@ LONGEST_LINE = 1000
 def aligned_grids(path: Path, lines: Sequence[str], mapped: Sequence[str]) -> list[Grid]:
     """Those whose titles name a rate, and a size or another rate."""
     texts = [
-        UPRIGHT.sub("  ", line).expandtabs() if len(line) < LONGEST_LINE else "" for line in lines
+        UPRIGHT.sub("  ", line).replace("\t", "  \t").expandtabs()
+        if len(line) < LONGEST_LINE
+        else ""
+        for line in lines
     ]
     told = {words(title) for title in mapped}
     grids: list[Grid] = []
     index, section = 0, ""
+    unended = len(lines) if lines and lines[-1][-1:].isdigit() else None
     while index < len(texts):
         numbers = _rows_under(texts, index, told) if _are_titles(texts[index], told) else []
         if numbers:
             titles, *rows = _cells([texts[n] for n in (index, *numbers)])
-            grid = Grid(path, index + 1, " ", titles, section=section)
+            grid = Grid(path, index + 1, " ", titles, section=section, unended=unended)
             grid.rows.extend((n + 1, row) for n, row in zip(numbers, rows, strict=True))
             _check(grid)
             grids.append(grid)
@@ -54,6 +58,7 @@ def _are_titles(line: str, told: set[str]) -> bool:
 
 def _rows_under(lines: Sequence[str], index: int, told: set[str]) -> list[int]:
     rows: list[int] = []
+    interrupted = False
     for number in range(index + 1, len(lines)):
         line = lines[number]
         if not line.strip() or RULE.fullmatch(line):
@@ -62,9 +67,13 @@ def _rows_under(lines: Sequence[str], index: int, told: set[str]) -> list[int]:
         is_row = len(NUMBER.findall(line)) > 1 or (fields > 1 and NUMBER.search(line))
         # Under aligned columns, a sentence with numbers in it is a note.
         is_note = fields == 1 and len(line.split()) != len(lines[index].split())
-        if not is_row or is_note or _are_titles(line, told):
+        # Several cells and no number are the titles of another table.
+        if _are_titles(line, told) or (fields > 1 and not re.search(r"(?<![a-z])\d", line)):
             break
-        rows.append(number)
+        if not is_row or is_note:
+            interrupted = True
+        elif not interrupted or (rows and fields == len(FIELD.findall(lines[rows[0]]))):
+            rows.append(number)
     return rows
 
 
@@ -82,18 +91,21 @@ def _columns(lines: list[str]) -> list[tuple[int, int]]:
     padded = [line.ljust(width) for line in lines]
     inked = "".join(" " if set(column) == {" "} else "x" for column in zip(*padded, strict=True))
     spans: list[tuple[int, int]] = []
+    # A title that is wider than its values overhangs them on the side that is not aligned.
+    is_right_aligned = len({len(line.rstrip()) for line in lines}) == 1
     for found in re.finditer("x+", inked):
         span = found.span()
-        is_near = bool(spans) and span[0] - spans[-1][1] == 1
-        if is_near and not (_is_column(padded, span) and _is_column(padded, spans[-1])):
-            span = spans.pop()[0], span[1]
+        if spans and span[0] - spans[-1][1] == 1:
+            overhangs = not _has_text(padded[1:], spans[-1] if is_right_aligned else span)
+            both_titled = _has_text(padded[:1], spans[-1]) and _has_text(padded[:1], span)
+            if overhangs or not both_titled:
+                span = spans.pop()[0], span[1]
         spans.append(span)
     return spans
 
 
-def _is_column(lines: list[str], span: tuple[int, int]) -> bool:
-    title, *values = (line[span[0] : span[1]].strip() for line in lines)
-    return bool(title) and any(values)
+def _has_text(lines: list[str], span: tuple[int, int]) -> bool:
+    return any(line[span[0] : span[1]].strip() for line in lines)
 
 
 def _check(grid: Grid) -> None:

@@ -11,7 +11,7 @@ from scalemark.importing.aligned import aligned_grids
 from scalemark.importing.columns import words
 from scalemark.importing.figures import Extract, Given
 from scalemark.importing.formats import FORMATS
-from scalemark.importing.grids import HEADING_LINES, RULE, grids_in, heading_in
+from scalemark.importing.grids import HEADING_LINES, RULE, Heading, grids_in, heading_in
 from scalemark.importing.lines import lines_of
 from scalemark.importing.logs import read_log
 from scalemark.importing.readings import BAR
@@ -30,9 +30,7 @@ def read_file(path: Path, given: Given, note: Callable[[bytes], None] = lambda _
     named_so = bool(TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes[-2:]})
     # A few familiar words between commas are not enough to stop a log from being read as one.
     looks_so = heading is not None and heading.known > 1 and heading.is_above_figures(head)
-    # Titles that a delimiter separates say more than the spaces between them.
-    is_delimited = looks_so and heading is not None and heading.delimiter != "|"
-    may_be_aligned = not (is_delimited or has_readings or any(map(RULE.fullmatch, head)))
+    may_be_aligned = not has_readings and not _is_delimited(head, heading if looks_so else None)
     is_aligned = may_be_aligned and bool(aligned_grids(path, head, mapped))
     looks_so = looks_so or is_aligned
     is_mapped = bool(mapped) and "columns" not in given.shared
@@ -50,3 +48,15 @@ def read_file(path: Path, given: Given, note: Callable[[bytes], None] = lambda _
         found = ", ".join(f'"{title}"' for title in titles)
         raise UsageError(f'{path} has no column "{lost[0]}" for --column. Its columns are {found}.')
     return read_tables(path, grids, given)
+
+
+def _is_delimited(head: list[str], heading: Heading | None) -> bool:
+    """A delimiter or a markdown rule says more than the spaces between columns."""
+    if any(map(RULE.fullmatch, head)):
+        return True
+    if not heading or heading.delimiter == "|":
+        return False
+    # Tabs may be there only to line the columns up, and shorter cells then need more of them.
+    titles, *rows = (line.rstrip() for line in head[heading.index :])
+    is_padded = any("\t\t" in row and row.count("\t") > titles.count("\t") for row in rows)
+    return not is_padded
