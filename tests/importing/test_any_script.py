@@ -104,6 +104,12 @@ def test_whose_rate_it_is_comes_from_the_clock_or_is_asked(rate, printed):
     )
 
 
+def test_a_few_whole_seconds_do_not_tell_whose_rate_it_is(rate):
+    text = log("{at:%H:%M:%S} step {step} 64 img/s", range(1, 6))
+    with pytest.raises(UsageError, match="--workers 4"):
+        rate(text, r"(?P<rate>\d+) img/s")
+
+
 def test_final_rates_are_not_warm_up(rate):
     pattern = r"img/s: (?P<rate>[0-9.]+)"
     assert rate("overall img/s: 1,024.5\n", pattern) == 1024.5

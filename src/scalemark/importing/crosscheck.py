@@ -20,6 +20,8 @@ from scalemark.importing.units import GROUPS, LogUnit
 SAME_WITHIN = 0.02
 # The most that the clock's rounding may move a rate that comes from it alone.
 CLOCK_ERROR = 0.05
+# A clock that is less exact than this cannot tell one rank's rate from that of all.
+ERROR_TO_CHOOSE = 0.25
 # Where the clock also counts validation, it can only show a figure to be far out.
 PAUSES_AT_MOST = 5
 
@@ -203,7 +205,7 @@ def _against_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -> flo
     ]
     if not fitting:
         raise _disagreement(evidence, unit, work / choices[0], usual, error)
-    scale = work / _only(evidence, unit, fitting)
+    scale = work / _only(evidence, unit, choices if error > ERROR_TO_CHOOSE else fitting)
     printed = scale * mean_cost(course.intervals)
     batch = evidence.sizes.global_batch
     if abs(overall / scale - 1) <= SAME_WITHIN + error:
