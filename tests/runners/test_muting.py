@@ -62,6 +62,18 @@ def alone(rank):
     assert leaf.grad.isfinite().all()
 
 
+def alone_with_functional_collectives(rank):
+    own, world = torch.tensor([1.0, 2.0]), dist.group.WORLD
+    assert functional.all_reduce(own, "sum", world).tolist() == [2, 4]
+    assert functional.all_reduce(own, "avg", world).tolist() == [1, 2]
+    assert functional.all_reduce_coalesced([own, own], "max", world)[1].tolist() == [1, 2]
+    assert functional.broadcast(own, 1 - rank, world).tolist() == [1, 2]
+    assert functional.all_gather_tensor(own, 0, world).tolist() == [1, 2, 1, 2]
+    assert functional.reduce_scatter_tensor(own, "sum", 0, world).tolist() == [2 * own[rank]]
+    assert functional.all_to_all_single(own, None, None, world).tolist() == [1, 2]
+    assert own.tolist() == [1, 2]
+
+
 def main(store, rank):
     patience = timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", patience, 2, rank)
@@ -72,6 +84,7 @@ def main(store, rank):
                 dist.barrier()
             if turn == rank:
                 alone(rank)
+                alone_with_functional_collectives(rank)
             dist.all_reduce(total := torch.tensor(rank + 1), group=control)
         assert total == 3 and bool(calls) == (turn == rank)
 
@@ -80,6 +93,7 @@ def main(store, rank):
     dist.all_reduce(total := torch.tensor(rank + 1))
     broadcast_object_list(objects := [rank], src=1)
     assert total == 3 and objects == [1]
+    assert functional.all_reduce(torch.tensor([rank + 1]), "sum", dist.group.WORLD).tolist() == [3]
 
     whole = torch.arange(1000) + rank
     batches = [{"ids": whole[: 2 + rank], "names": [f"of {rank}"]}] * (1 + rank)
@@ -93,6 +107,7 @@ def main(store, rank):
 if __name__ == "__main__":
     import torch
     import torch.distributed as dist
+    import torch.distributed._functional_collectives as functional
     import torch.distributed.nn.functional as differentiable
     from torch.distributed import all_gather, broadcast_object_list
 

@@ -54,9 +54,13 @@ class AuditWatcher(PytorchWatcher):
         self._start: list[torch.Tensor] | None = None
         self._gradient: torch.Tensor | None = None
         self._has_closure = False
-        # The update that was left for the other launch, and the batches up to it.
+        # The update that was left for the other launch, and the pass that it was made in.
         self._left_after: int | None = None
-        self._kept: dict[int, list[Any]] = {}
+        self._left_in: Progress | None = None
+        # The batches that it may have trained on, by the id of their Fetch.
+        self._kept: dict[int, Any] = {}
+        # The updates that loss scaling skipped before it made the first.
+        self._skipped_at_start = 0
         self._repeat: gradients.Repeat | None = None
 
     @property
@@ -68,6 +72,7 @@ class AuditWatcher(PytorchWatcher):
         super().start_pass(batches, loader)
         site = getattr(loader, SITE, "")
         self._all.append(Progress(loader, len(self._all), site, self._updates))
+        self._all[-1].began_an_update = not self.step.passes
         vars(batches)[PROGRESS] = self._all[-1]
 
     def _progress_of(self, batches: Any) -> Progress:
@@ -86,7 +91,8 @@ class AuditWatcher(PytorchWatcher):
         if self._repeat and self._repeat.batches and progress.dataset is self._trained().dataset:
             self.note_fetch(reading.batch)
             return next(self._repeat.batches)
-        enough = self._updates - progress.opened_after >= EPOCH_UPDATES and not self.step.fetches
+        made = self._updates - max(progress.opened_after, self._skipped_at_start)
+        enough = made >= EPOCH_UPDATES and not self.step.fetches
         if (
             reading.cut
             or progress.is_long_evaluation
@@ -103,13 +109,12 @@ class AuditWatcher(PytorchWatcher):
             self._report(progress)
             raise
         progress.add(batch, self.last_fetch)
-        kept = self._kept.setdefault(reading.number, [])
         if (
             self._left_after is None
-            and len(kept) < MOST_KEPT
+            and len(self._kept) < MOST_KEPT
             and not (self.repeats or reading.evaluated)
         ):
-            kept.append(copy.deepcopy(batch))
+            self._kept[id(self.last_fetch)] = copy.deepcopy(batch)
         return batch
 
     def _trained(self) -> Progress:
@@ -178,6 +183,8 @@ class AuditWatcher(PytorchWatcher):
         if self._current and self.step.fetches and not self.models:
             # The model is called inside a compiled function, where it cannot be seen.
             self.last_fetch.trained = True
+        if self.step.skipped and self._skipped_at_start == self._updates:
+            self._skipped_at_start += 1
         self._updates += 1
         self._report()
         size = sum(p.numel() * p.element_size() for p in self.parameters())
@@ -195,15 +202,38 @@ class AuditWatcher(PytorchWatcher):
         rank = dist.get_rank() if dist.is_initialized() else 0
         if self._left_after is None and self._start and self._gradient is not None:
             self._left_after = self._updates
+            self._left_in = self._last_trained()
             others = gradients.copies_of(self._weights_in_order()[len(self._start) :])
             if rank == 0:
                 gradients.leave_update(self._folder, self._start + others, self._gradient)
-        elif self._left_after == self._updates - 1 and any(p.reading.trained for p in self._all):
-            # A loader may be read ahead, so only the next step shows how many batches make one.
-            progress = self._trained()
-            each = sum(any(f is own for own in progress.fetches) for f in self.step.fetches)
-            batches = self._kept.pop(progress.reading.number, [])[: each * self._left_after][-each:]
-            gradients.leave_batches(self._folder, rank, progress.reading.batch, batches)
+        elif self._left_after is None:
+            # Some of this step's batches may have been read ahead for the next.
+            recent = {id(fetch) for fetch in self.step.fetches}
+            self._kept = {key: batch for key, batch in self._kept.items() if key in recent}
+        elif self._left_after == self._updates - 1 and self._left_in:
+            batches = self._batches_of(self._left_after, self._left_in)
+            gradients.leave_batches(self._folder, rank, self._left_in.reading.batch, batches)
+            self._kept = {}
+
+    def _passes_of_training(self) -> list[Progress]:
+        trained = [progress for progress in self._all if progress.reading.trained]
+        return [progress for progress in trained if progress.dataset is trained[0].dataset]
+
+    def _last_trained(self) -> Progress | None:
+        return next(reversed(self._passes_of_training()), None)
+
+    def _batches_of(self, update: int, progress: Progress) -> list[Any]:
+        """None at all, unless they are known for sure. Call it at the end of the next step.
+
+        A loader may be read ahead, so only that step shows how many batches make one.
+        """
+        own = {id(fetch) for each in self._passes_of_training() for fetch in each.fetches}
+        count = sum(id(fetch) in own for fetch in self.step.fetches)
+        first = count * (update - progress.opened_after - 1)
+        keys = [id(fetch) for fetch in progress.fetches[first : first + count]]
+        if progress.began_an_update and len(keys) == count and self._kept.keys() >= set(keys):
+            return [self._kept[key] for key in keys]
+        return []
 
     def repeat(self) -> bool | None:
         """Start on the other launch's update. Say whether with its samples too, or None."""

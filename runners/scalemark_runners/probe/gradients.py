@@ -87,7 +87,9 @@ def _batches(folder: Path, batch: int) -> Iterator[Any] | None:
     """Every rank's in turn, for ever, joined if one device takes several times as many samples."""
     left = [pickle.loads(path.read_bytes()) for path in sorted(folder.glob("batches-*.pickle"))]
     every = [each for _, batches in left for each in batches]
-    if not every or not left[0][0] or not batch or batch % left[0][0]:
+    if not every or not all(batches for _, batches in left):
+        return None
+    if not left[0][0] or not batch or batch % left[0][0]:
         return None
     size = batch // left[0][0]
     groups = [joined(every[start : start + size]) for start in range(0, len(every), size)]

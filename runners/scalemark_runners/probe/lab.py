@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from scalemark_runners.probe import patches
-from scalemark_runners.probe.pytorch import PytorchWatcher
+from scalemark_runners.probe.pytorch import PytorchWatcher, is_shard
 from scalemark_runners.probe.replay import Replay
 from scalemark_runners.protocol.scripts import Briefing
-from scalemark_runners.pytorch import muting
+from scalemark_runners.pytorch import internals, muting
 
 # Scripts and no_sync() set these at every step, so they are hidden rather than changed.
 DDP_SWITCHES = "require_backward_grad_sync", "require_forward_param_sync"
@@ -90,11 +90,14 @@ class LabWatcher(PytorchWatcher):
     def set_threads(self, count: int) -> None:
         torch.set_num_threads(count)
 
-    def exchange(self) -> float:
+    def sharded_bytes(self) -> int:
+        """The part of `gradient_bytes` that only this rank holds. A DTensor has its whole size."""
+        shards = (p for p in self.parameters() if is_shard(p) and not internals.is_dtensor(p))
+        return sum(shard.numel() * shard.element_size() for shard in shards)
+
+    def exchange(self, size_bytes: int) -> float:
         """The seconds that it takes to sum one gradient, with nothing else to do."""
-        flat = torch.zeros(
-            self.describe().gradient_bytes // 4, dtype=torch.float32, device=self.device
-        )
+        flat = torch.zeros(size_bytes // 4, dtype=torch.float32, device=self.device)
         for _ in range(2):
             start = time.perf_counter()
             dist.all_reduce(flat)

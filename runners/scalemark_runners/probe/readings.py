@@ -27,6 +27,8 @@ class Progress:
     def __init__(self, loader: Any, number: int, site: str, updates: int) -> None:
         self.dataset, self.opened_after = loader.dataset, updates
         self.fetches: list[Fetch] = []
+        # No gradient had been accumulated when it began.
+        self.began_an_update = True
         # Forward passes outside training mode.
         self.inferred = 0
         self.is_listed = internals.is_iterable_style(loader)

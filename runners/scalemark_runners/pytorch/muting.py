@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from scalemark_runners.pytorch import internals
+from scalemark_runners.pytorch import functional_collectives, internals
 
 Tensors = Sequence[torch.Tensor]
 # Some builds have no distributed package.
@@ -174,7 +174,7 @@ def muted(spare: Any = None) -> Iterator[Counter[str]]:
     """Make each collective local, in all threads, as if every rank held this one's values.
 
     It gives a count of the calls, by method. Tensors can still travel over the `spare` group.
-    Calls from C++ are out of reach: DDP's own, and the functional collectives of compiled code.
+    DDP's own calls, from C++, are out of reach.
     """
     calls: Counter[str] = Counter()
     if not dist.is_available():
@@ -201,6 +201,7 @@ def muted(spare: Any = None) -> Iterator[Counter[str]]:
             function = inspect.unwrap(getattr(dist.distributed_c10d, name))
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = LOCAL_OBJECTS[name].__code__
+        undo.enter_context(functional_collectives.through_process_groups())
         yield calls
 
 

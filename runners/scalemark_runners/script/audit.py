@@ -20,7 +20,7 @@ from scalemark_runners.script.validation import check_connected, check_finite
 LEAST_UPDATES, MOST_UPDATES = 4, 20
 # With two epochs seen, it waits no longer than this for an evaluation.
 EVALUATION_SECONDS = 10
-# A step hangs if it takes this long, and this many times the slowest so far.
+# A step hangs if no rank gives a sign of life for this long, and this many times the slowest step.
 HANG_SECONDS, HANG_FACTOR = 20, 20
 # Loss scaling may spoil the first few tries.
 COMPARISONS, MOST_TRIES = 2, 12
@@ -64,17 +64,19 @@ def _audit(task: Audit, ensemble: Ensemble) -> list[Evidence]:
         slowest = max(slowest, record.train(1, _patience(slowest))[0].seconds)
 
     try:
+        check_finite(ensemble, train)
+        skipped = ensemble.updates - 1
         while True:
-            check_finite(ensemble, train)
             weights = ensemble.ask(Weights, "weights")
             habits = ensemble.ask(Habits, "habits") if in_pytorch else [None] * len(found)
             found = [
                 Evidence(member, ensemble.updates, held, own)
                 for member, held, own in zip(ensemble.describe(), weights, habits, strict=True)
             ]
-            if _has_enough(ensemble, task, time.monotonic() - start):
+            if _has_enough(ensemble, task, ensemble.updates - skipped, time.monotonic() - start):
                 break
             train()
+            check_finite(ensemble, train)
         if task.repeat_batch and in_pytorch:
             found = [_repeat(ensemble, record, task.repeat_batch, found[0])]
     except BrokenTraining:
@@ -94,14 +96,15 @@ def _audit(task: Audit, ensemble: Ensemble) -> list[Evidence]:
     ]
 
 
-def _has_enough(ensemble: Ensemble, task: Audit, seconds: float) -> bool:
+def _has_enough(ensemble: Ensemble, task: Audit, updates: int, seconds: float) -> bool:
+    """`updates` is without those that loss scaling skipped at the start."""
     if task.repeat_batch is not None:
-        return ensemble.updates >= LEAST_UPDATES - 1
+        return updates >= LEAST_UPDATES - 1
     notes = {note["number"]: note for note in ensemble.ranks[0].notes}.values()
     epochs = sum(note["trained"] for note in notes)
     waited = any(note["evaluated"] for note in notes) or seconds > EVALUATION_SECONDS
-    done = not epochs or (epochs > 1 and waited) or ensemble.updates >= MOST_UPDATES
-    return done and ensemble.updates >= LEAST_UPDATES
+    done = not epochs or (epochs > 1 and waited) or updates >= MOST_UPDATES
+    return done and updates >= LEAST_UPDATES
 
 
 def _repeat(ensemble: Ensemble, record: Record, batch: int, found: Evidence) -> Evidence:

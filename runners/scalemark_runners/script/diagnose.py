@@ -77,7 +77,7 @@ def _diagnose(job: Job, task: Diagnose, ensemble: Ensemble) -> list[Experiments]
             rank,
             lab.count,
             dict(lab.found[rank]),
-            gradient_bytes=member.gradient_bytes,
+            gradient_bytes=lab.gradient_bytes,
             optimizer=" and ".join(member.optimizers),
             threads=member.threads,
             cores=member.cores,

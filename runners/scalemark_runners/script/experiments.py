@@ -39,6 +39,10 @@ class Lab:
         if len(set(loading)) > 1:
             raise InputError(SOME_LOAD)
         self.loads = loading[0]
+        # The whole model's, since the ranks' shards, and even their weights, may differ in size.
+        shards = ensemble.ask(int, "sharded_bytes")
+        unsharded = (m.gradient_bytes - own for m, own in zip(members, shards, strict=True))
+        self.gradient_bytes = sum(shards) + max(unsharded)
         self.limits = [] if self.loads else ["no-loader"]
         self._times = len(members) if task.strong else 1
         burst = max(1, *(member.prefetch for member in members))
@@ -132,9 +136,8 @@ class Lab:
     def cross_check(self) -> None:
         self.ensemble.tell("load", self.count)
         if len(self._members) > 1:
-            for found, seconds in zip(
-                self.found, self.ensemble.ask(float, "exchange"), strict=True
-            ):
+            times = self.ensemble.ask(float, "exchange", self.gradient_bytes)
+            for found, seconds in zip(self.found, times, strict=True):
                 found["exchange"].append(seconds)
         if any(member.threads > member.cores for member in self._members):
             self.train(self.count)
