@@ -22,6 +22,8 @@ RUN $SCALEMARK_MXNET_PYTHON -m uv python install 3.11 \
     && PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 make setup TORCH_BACKEND=$TORCH_BACKEND \
         PYTHON="$($SCALEMARK_MXNET_PYTHON -m uv python find --no-project --managed-python 3.11)" \
     && ln -s /opt/scalemark/.venv/bin/scalemark /usr/local/bin/
+# For `make` in another checkout, as in the nightly job.
+ENV PYTHON=/opt/scalemark/.venv/bin/python
 
 # MXNet itself cannot be imported until a driver is there.
 RUN $SCALEMARK_MXNET_PYTHON -c 'import autocfg, cv2, yacs' \

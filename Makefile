@@ -36,10 +36,11 @@ smoke: $(READY) ## A quick run that shows whether everything works
 	@$(BIN)/scalemark run smoke $(OPTIONS)
 
 nightly: SUITE = nightly
-nightly: $(READY) ## Check, measure and gate: [SUITE=nightly-short] [GPUS=8] [SCRIPT=...] [STATE=dir] [ACCEPT=1]
+nightly: $(READY) ## Check, measure and gate: [SUITE=nightly-short] [GPUS=8] [SCRIPT=...] [STATE=dir] [ACCEPT=1] [SCHEDULED=1]
 	@$(BIN)/scalemark nightly $(call option,--state,STATE) $(call option,--out,OUT) \
 		$(call option,--threshold,THRESHOLD) $(call option,--drift,DRIFT) \
-		$(if $(filter 1,$(ACCEPT)),--accept) $(OWN) -- $(call quoted,SUITE) $(OPTIONS)
+		$(if $(filter 1,$(ACCEPT)),--accept) $(if $(filter-out 0,$(SCHEDULED)),--scheduled) \
+		$(OWN) -- $(call quoted,SUITE) $(OPTIONS)
 
 gate-study: $(READY) ## Count the gate's false alarms and catches: [RUNS='dir dir ...']
 	$(BIN)/python scripts/gate_study.py $(RUNS) $(ARGS)
@@ -97,11 +98,21 @@ rehearsal: $(READY) ## make bench GPUS=8 on stand-in GPUs, with small sizes; nee
 	$(BIN)/python -m tests.rehearsal.cuda_shell $(call quoted,MACHINE) $(BENCH) GPUS=8 \
 		TORCH_BACKEND=keep ARGS="$(REHEARSED) --out $$(mktemp -d)/rehearsal $(ARGS)"
 
-lint: $(READY) ## Check style, types and the import rules
+ACTIONLINT_VERSION := 1.7.12
+PINNED_ACTIONLINT := .venv/actionlint-$(ACTIONLINT_VERSION)/bin/actionlint
+ACTIONLINT ?= $(PINNED_ACTIONLINT)
+
+lint: $(READY) $(filter $(PINNED_ACTIONLINT),$(ACTIONLINT)) ## Check style, types, the import rules and the workflows
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(ACTIONLINT) -config-file .github/actionlint.yaml .github/workflows/*.yml
+
+# Not a part of $(READY), so that a machine which only measures needs no way to conda-forge.
+$(PINNED_ACTIONLINT): | $(READY)
+	$(BIN)/python scripts/with_mirrors.py $(BIN)/uv run --quiet --no-project --python $(BIN)/python \
+		scripts/install_actionlint.py $(ACTIONLINT_VERSION) $(@:/bin/actionlint=)
 
 # A GPU node often has no network, but has a Python that already holds all of these.
 NEEDED := charset_normalizer, cv2, filelock, jinja2, matplotlib, numpy, pandas, PIL, psutil, pynvml, rich, scipy, typer, \

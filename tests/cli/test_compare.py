@@ -13,6 +13,7 @@ from scalemark.analysis.significance import Policy
 from scalemark.cli.compare import fraction
 from scalemark.cli.run import request_of
 from scalemark.commands import nightly
+from scalemark.commands.nightly_steps import verification_of
 from scalemark.errors import UsageError
 from scalemark.report.comparison import as_junit
 from scalemark.store import baselines, outputs
@@ -169,7 +170,7 @@ def test_a_damaged_state_says_how_to_recover(night, tmp_path):
 
 def test_the_night_verifies_what_it_will_time_in_the_same_mxnet():
     request = request_of(["smoke", "--mxnet-python=/their/python", "--gpus", "4"])
-    checked = nightly.verification_of(request, [cell(1), cell(4, workload="mine.py:make")])
+    checked = verification_of(request, [cell(1), cell(4, workload="mine.py:make")])
     assert (request.flags, checked.mxnet_python) == ({"devices": "4"}, "/their/python")
     assert (checked.flags["workloads"], checked.flags["devices"]) == (["resnet110-cifar10"], [1, 4])
 

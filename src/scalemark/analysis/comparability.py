@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from scalemark.store.records import UNKNOWN, Manifest, changed
 
 # The other settings are part of each cell, or change no figure.
@@ -22,6 +24,11 @@ def obstacles(base: Manifest, new: Manifest) -> list[str]:
         *changed(timed[0], timed[1], UNKNOWN),
         *changed(was_set, is_set),
     ]
+
+
+def lost_cards(base: Manifest, cards: Sequence[str]) -> int:
+    """How many fewer cards there are than the run had."""
+    return max(0, len(base.known("hardware").get("gpus", ())) - len(cards))
 
 
 def version_changes(base: Manifest, new: Manifest) -> list[str]:

@@ -29,6 +29,9 @@ def nightly(
     ] = None,
     out: options.Out = None,
     accept: Annotated[bool, typer.Option("--accept", help="Make this run the baseline.")] = False,
+    scheduled: Annotated[
+        bool, typer.Option("--scheduled", help="Fail if there is no baseline. For cron or CI.")
+    ] = False,
     threshold: compare.Threshold = "5%",
     drift: compare.Drift = "auto",
     python: options.Python = None,
@@ -38,10 +41,15 @@ def nightly(
     """Run doctor, verify and a suite, and gate the result against earlier nights."""
     from scalemark.analysis.comparison import Decision
     from scalemark.commands import nightly as nights
+    from scalemark.commands import nightly_steps as steps
+    from scalemark.machine.gpus import inventory
+    from scalemark.report.night import coverage
     from scalemark.store import baselines, outputs
     from scalemark.store.folder import RUN, new_folder
 
     policy = compare.policy_of(threshold, drift)
+    if accept and scheduled:
+        raise UsageError("a scheduled night with --accept would never compare. Accept by hand.")
     name = Path(suite).stem
     if script:
         run_options = [*(run_options or ()), "--script", script]
@@ -61,9 +69,13 @@ def nightly(
             in_place=in_place or request.in_place,
             writable=(*(writable or ()), *request.writable),
         )
-        measure = partial(nights.check_and_measure, request, output.stdout())
-        again = partial(nights.measure_again, request, output.stdout())
-        night = nights.spend_night(measure, again, folder, state, policy, accept)
+        request = steps.for_this_machine(request)
+        measure = partial(steps.check_and_measure, request, output.stdout())
+        again = partial(steps.measure_again, request, output.stdout())
+        cards = [gpu.name for gpu in inventory().gpus]
+        night = nights.spend_night(
+            measure, again, folder, state, policy, accept, scheduled=scheduled, cards=cards
+        )
     except Exception as error:
         nights.write_summary(nights.Night(folder, Decision.FAILED, str(error)))
         raise
@@ -72,5 +84,7 @@ def nightly(
         print()
         compare.show(found, title)
     say(f"\nNightly {night.outcome}. {night.conclusion}")
+    if night.results:
+        say(coverage(night.results))
     say(f"Summary: {folder / 'summary.md'}")
     raise typer.Exit(0 if night.passed else 1)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from scalemark.catalog.hardware import Machine, why_no_gpu
+from scalemark.catalog.hardware import Framework, Machine, Obstacle, why_no_gpu
 from scalemark.catalog.knobs import KNOBS
 from scalemark.catalog.runners import SCRIPT, runner_named
 from scalemark.launch.nodes import Nodes
@@ -35,6 +35,8 @@ class Request:
     # What a user's own code may really change: everything, or just these paths.
     in_place: bool = False
     writable: tuple[Path, ...] = ()
+    # Frameworks that are neither set up nor tried, and why. Their cells are skipped.
+    left_out: dict[str, Obstacle] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Resolved:
 
 def resolve(request: Request) -> Resolved:
     suite = load_suite(request.suite, request.flags)
-    machine = survey(suite.device_type, request.python)
+    left_out = {name: Framework(obstacle=why) for name, why in request.left_out.items()}
+    machine = replace(survey(suite.device_type, request.python), frameworks=left_out)
     settings = suite.resolve(machine.device_type)
     if request.mxnet_python:
         mxnet_env.find(machine.device_type, request.mxnet_python)

@@ -100,7 +100,8 @@ class Bench:
                 name: pool.submit(probe, name, found, machine.device_type, cards)
                 for name, found in located.items()
             }
-        self.machine = replace(machine, frameworks={n: p.result() for n, p in probes.items()})
+        probed = {name: done.result() for name, done in probes.items()}
+        self.machine = replace(machine, frameworks=machine.frameworks | probed)
         sizes = {f"the {family} data's size": d.counts for (family, _), d in self._data.items()}
         problems = {
             name: found.problem or "usable" for name, found in self.machine.frameworks.items()
