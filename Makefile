@@ -42,8 +42,8 @@ nightly: $(READY) ## Check, measure and gate: [SUITE=nightly-short] [GPUS=8] [SC
 		$(if $(filter 1,$(ACCEPT)),--accept) $(if $(filter-out 0,$(SCHEDULED)),--scheduled) \
 		$(OWN) -- $(call quoted,SUITE) $(OPTIONS)
 
-gate-study: $(READY) ## Count the gate's false alarms and catches: [RUNS='dir dir ...']
-	$(BIN)/python scripts/gate_study.py $(RUNS) $(ARGS)
+gate-study: $(READY) ## Count the gate's false alarms and catches on 21 real nights, or on [RUNS='dir dir ...']
+	$(BIN)/python -m scripts.$(if $(RUNS),gate_study $(RUNS),night_study) $(ARGS)
 
 test: $(READY) ## Run the tests, on both frameworks, two at a time: [ARGS='-k name -n 0']
 	$(BIN)/scalemark setup-mxnet --device-type cpu

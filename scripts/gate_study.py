@@ -1,4 +1,4 @@
-"""How often the gate is wrong, on stored runs of unchanged code. `make gate-study` calls this.
+"""How often the gate is wrong, on stored runs of unchanged code: `make gate-study RUNS=...`.
 
 It pools the runs' heats, and draws pairs of runs with 5 whole heats of each kind, which share none
 where there are 10 or more. It then holds the runs against each other as they were measured. It does
@@ -14,7 +14,7 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -24,10 +24,8 @@ from scalemark.analysis.results import results_of
 from scalemark.analysis.significance import Policy
 from scalemark.cli.compare import policy_of
 from scalemark.errors import UsageError
-from scalemark.plan.cells import Cell, Row
 from scalemark.store.folder import read_run
-from scalemark.store.records import Launch, Manifest, Run
-from scalemark_runners.protocol.tasks import RankResult
+from scalemark.store.records import Launch, Run
 
 REPEATS, SLOWDOWN = 5, 0.25
 MOST_FALSE_ALARMS, LEAST_CAUGHT = 0.05, 0.9
@@ -127,65 +125,9 @@ def study(runs: Sequence[Run], draws: int, policy: Policy) -> bool:
     return met
 
 
-@dataclass(frozen=True)
-class Model:
-    """A simulated machine. Each figure is a standard deviation of the logarithm of a rate."""
-
-    # Of its speed between heats. Whole nights drift by half of this, and each trial by an eighth.
-    machine: float
-    # Of the ratio of two launches in one heat.
-    ratio: float
-    paired: bool
-
-    def night(self, repeats: int, chance: random.Random) -> Run:
-        """The shape of nightly-short: two baselines and three cells."""
-        shape = ("a", 1), ("a", 2), ("b", 1), ("b", 2), ("b", 4)
-        cells = [Cell("model", name, "weak", "cpu", count, 1, count) for name, count in shape]
-        drift = heavy(chance, self.machine / 2)
-        levels = {cell.slug: drift + heavy(chance, self.machine / 8) for cell in cells}
-        launches = []
-        for repeat in range(repeats):
-            together = heavy(chance, self.machine)
-            for trial, level in levels.items():
-                speed = together if self.paired else heavy(chance, self.machine)
-                seconds = math.exp(level + speed + heavy(chance, self.ratio / math.sqrt(2)))
-                heat = repeat if self.paired else None
-                launches.append(Launch(trial, repeat, "ok", [RankResult(0, 1, seconds)], heat=heat))
-        rows = [Row(cell, cell.slug) for cell in cells]
-        return Run(Manifest("simulated", "", "cpu", repeats, rows, {}, {}), launches)
-
-    def errors(self, repeats: int, draws: int, policy: Policy) -> tuple[float, float]:
-        """The shares of false alarms and of catches."""
-        chance, alarms, caught = random.Random(0), 0, 0
-        for draw in range(draws):
-            base, new = self.night(repeats, chance), self.night(repeats, chance)
-            rows = new.manifest.rows
-            alarms += not compare(base, new, policy).passed
-            caught += catches(base, new, rows[draw % len(rows)].cell.slug, policy)
-        return alarms / draws, caught / draws
-
-
-def heavy(chance: random.Random, deviation: float) -> float:
-    """Student's t with 5 degrees of freedom, whose tails are heavier than the gate assumes."""
-    return chance.gauss(0, deviation) * math.sqrt(3 / chance.gammavariate(2.5, 2))
-
-
-def print_simulation(draws: int, policy: Policy) -> None:
-    print(f"\nSIMULATED, with heavy tails and drift: {draws} pairs of nights for each figure.")
-    print(f"False alarms / {SLOWDOWN:.0%} slowdowns of one cell caught, among 5 trials:\n")
-    counts = 3, 5, 10
-    print("| Runs | Machine | Ratios |", " | ".join(f"{count} repeats" for count in counts), "|")
-    print("|---" * (len(counts) + 3) + "|")
-    noises = (0.02, 0.02), (0.08, 0.03), (0.16, 0.03), (0.16, 0.06)
-    for model in [Model(*n, True) for n in noises] + [Model(*n, False) for n in noises[:3]]:
-        found = ("{:.1%} / {:.0%}".format(*model.errors(count, draws, policy)) for count in counts)
-        kind = "Paired" if model.paired else "Unpaired"
-        print(f"| {kind} | {model.machine:.0%} | {model.ratio:.0%} |", " | ".join(found), "|")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="*", type=Path, help="with none, only the simulation")
+    parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--draws", type=int, default=500)
     parser.add_argument("--threshold", default="5%")
     parser.add_argument("--drift", default="auto")
@@ -194,10 +136,9 @@ def main() -> int:
         parser.error("--draws must be at least 1")
     try:
         policy = policy_of(given.threshold, given.drift)
-        met = not given.runs or study(list(map(read_run, given.runs)), given.draws, policy)
+        met = study(list(map(read_run, given.runs)), given.draws, policy)
     except UsageError as error:
         parser.error(str(error))
-    print_simulation(given.draws, policy)
     if not met:
         print("\nThe gate missed its targets on these runs: 1 false alarm in 20, 9 catches in 10.")
     return 0 if met else 1

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from scalemark.plan.cells import Cell, Row
-from scalemark.store.records import Launch, Manifest, Run
+from scalemark.store.records import Launch, Manifest, Reference, Run
 from scalemark_runners.protocol.tasks import RankResult
 
 ENVIRONMENT = {
@@ -29,6 +29,12 @@ def measured(cell, *rates, rank=None, **launch):
         ranks = [RankResult(n, 1000, seconds, **(rank or {})) for n in range(cell.devices)]
         launches.append(Launch(cell.slug, repeat, "ok", ranks, **launch))
     return row, launches
+
+
+def with_reference(run, speed=lambda launch: 1, work="the same work"):
+    """`speed` gives the machine's during a launch."""
+    timed = [replace(one, reference=Reference(0.02 / speed(one), work)) for one in run.launches]
+    return replace(run, launches=timed)
 
 
 def skipped(cell, reason):

@@ -36,7 +36,7 @@ def test_a_faster_baseline_is_a_loss_of_efficiency():
 
 def test_drift_excuses_a_whole_run_only_up_to_the_allowance():
     base, new = sweep(100, 200, 400), sweep(92, 184, 368)
-    assert len(compare(base, new, Policy()).regressed) == 3
+    assert len(compare(base, new, Policy(drift=0)).regressed) == 3
     excused = compare(base, new, Policy(drift=0.1))
     assert excused.passed and "8% slower" in excused.warnings[-1]
     assert not compare(base, sweep(100, 184, 400), Policy(drift=0.1)).passed

@@ -216,4 +216,4 @@ def test_the_study_counts_an_alarm_between_separate_runs(tmp_path):
     command = [sys.executable, ROOT / "scripts/gate_study.py", *folders, "--draws", "4"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
-    assert "false alarms: 1 of 2" in done.stdout and "SIMULATED" in done.stdout
+    assert "false alarms: 1 of 2" in done.stdout

@@ -44,6 +44,7 @@ def test_launches_alternate_never_overlap_and_time_exactly_their_steps(scalemark
         two["heat"],
     )
     assert [launch["ranks"][0]["samples"] for launch in (one, two)] == [24 * 4, 24 * 8]
+    assert all(launch["reference"]["seconds"] > 0 for launch in (one, two))
 
 
 @pytest.fixture

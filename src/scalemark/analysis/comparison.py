@@ -11,6 +11,7 @@ from typing import Any
 
 from scalemark.analysis import comparability, significance
 from scalemark.analysis.judgement import Judgement, Verdict, judge
+from scalemark.analysis.machine_change import MachineChange, machine_change, over_reference
 from scalemark.analysis.results import Result, results_of
 from scalemark.analysis.shifts import Sample, Sides
 from scalemark.analysis.significance import Noise, Policy, efficiency_bounds, throughput_bounds
@@ -104,23 +105,26 @@ class Pair:
     base: float
     new: float
     sides: Sides
+    machine: MachineChange
+    # The rates with the machine's part taken out, where the reference shows it.
+    corrected: Sides
 
 
 def compare(base: Run, new: Run, policy: Policy) -> Comparison:
     obstacles = comparability.obstacles(base.manifest, new.manifest)
     matches = _matches(results_of(base), results_of(new))
-    settled = [_settle(old, now, obstacles) for old, now in matches]
+    settled = [_settle(old, now, obstacles, policy) for old, now in matches]
     pairs = [item for item in settled if isinstance(item, Pair)]
-    testable = {p.trials: p.sides for p in pairs if p.sides.base.freedom and p.sides.new.freedom}
-    noise = significance.noise_of(testable, policy) if testable else None
+    testable = [pair for pair in pairs if pair.sides.base.freedom and pair.sides.new.freedom]
+    corrected = {pair.trials: pair.corrected for pair in testable}
+    machine = {pair.trials: pair.machine for pair in testable}
+    noise = significance.noise_of(corrected, machine, policy) if testable else None
     tested = {ruling.cell: ruling for ruling in _test(pairs, noise, policy)}
     warnings = [f"Base run: {s}" for s in base.left_out] + [f"New run: {s}" for s in new.left_out]
     if unknown := comparability.unknown_to_both(base.manifest, new.manifest):
         warnings.append(f"Unknown in both runs, and taken to match: {', '.join(unknown)}.")
     if noise and noise.whole_run < math.log1p(-policy.threshold):
-        fall = -math.expm1(noise.whole_run)
-        advice = " If this machine does not drift, pass --drift 0." if noise.allowance else ""
-        warnings.append(f"The run as a whole is {fall:.0%} slower.{advice}")
+        warnings.append(f"The run as a whole is {-math.expm1(noise.whole_run):.0%} slower.")
     return Comparison(
         [tested[item.cell] if isinstance(item, Pair) else item for item in settled if item],
         policy,
@@ -153,7 +157,7 @@ def _matches(
 
 
 def _settle(
-    old: Result | None, now: Result | None, obstacles: Sequence[str]
+    old: Result | None, now: Result | None, obstacles: Sequence[str], policy: Policy
 ) -> Ruling | Pair | None:
     """Decide what needs no statistics. A cell that neither run tried gives nothing."""
     tried = [result for result in (now, old) if result and result.status != "skipped"]
@@ -180,7 +184,21 @@ def _settle(
         return ruling(Verdict.INCOMPARABLE, "; ".join(differences))
     before, after = old.rate.value, now.rate.value
     sides = Sides(_sample(before, old), _sample(after, now))
-    return Pair(cell, (old.trial, now.trial), before, after, sides)
+    machine, corrected = _allow_for_machine(old, now, sides, policy)
+    return Pair(cell, (old.trial, now.trial), before, after, sides, machine, corrected)
+
+
+def _allow_for_machine(
+    old: Result, now: Result, sides: Sides, policy: Policy
+) -> tuple[MachineChange, Sides]:
+    if policy.drift is not None:
+        allowance = -math.log1p(-policy.drift)
+        return MachineChange(0, allowance, allowance), sides
+    machine = machine_change(now.cell, old.launches, now.launches)
+    if machine.unknown or now.cell.device_type != "cpu":
+        return machine, sides
+    base, new = over_reference(sides.base, old.launches), over_reference(sides.new, now.launches)
+    return machine, Sides(base, new)
 
 
 def _sample(rate: float, result: Result) -> Sample:

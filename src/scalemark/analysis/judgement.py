@@ -46,7 +46,10 @@ class Judgement:
 
 def judge(base: float, new: float, bounds: Bounds | None, policy: Policy) -> Judgement:
     """`bounds` is None where a run has one launch."""
-    loss = 1 - new / base
+    change = new / base - 1
+    credit = bounds.credit if bounds else 0
+    # What is left once the machine's part is taken out.
+    loss = 1 - new / base / math.exp(credit)
     most = max(NEVER_PASSES, policy.threshold)
     suspect = loss > min(policy.threshold + WELL_BEYOND, most)
     if bounds is None:
@@ -55,15 +58,22 @@ def judge(base: float, new: float, bounds: Bounds | None, policy: Policy) -> Jud
     # No allowance for drift reaches this far.
     low = max(bounds.low, min(math.log1p(-most), -bounds.doubt))
     visible = min(-math.expm1(-bounds.visible), most)
-    found = Judgement(Verdict.UNCHANGED, "", base, new, math.expm1(low), True, False, visible)
+    limit = math.expm1(low + credit)
+    found = Judgement(Verdict.UNCHANGED, "", base, new, limit, True, False, visible)
     if bounds.change < low:
         slender = bounds.change > low - bounds.doubt
-        reason = "fell behind the other cells" if loss < policy.threshold else ""
+        rivals = "the other cells" if loss < policy.threshold else "the reference"
+        reason = f"fell behind {rivals}" if -change < policy.threshold else ""
         return replace(found, verdict=Verdict.REGRESSED, reason=reason, slender=slender)
+    if bounds.unexplained:
+        reason = "slower, and the machine cannot be told from the code"
+        found = replace(found, judged=False, undecided=True)
+        return replace(found, verdict=Verdict.INCONCLUSIVE, reason=reason)
     may_have_halved = bounds.change - bounds.doubt < math.log1p(-max(0.5, most))
     undecided = loss >= most or may_have_halved or (suspect and not bounds.sharp)
     if bounds.change > bounds.high and not undecided:
-        reason = "gained on the other cells" if -loss < policy.threshold else ""
+        rivals = "the other cells" if -loss < policy.threshold else "the reference"
+        reason = f"gained on {rivals}" if change < policy.threshold else ""
         return replace(found, verdict=Verdict.IMPROVED, reason=reason)
     if undecided or not bounds.sharp:
         reason = "too noisy to judge; raise --repeats"
@@ -71,4 +81,6 @@ def judge(base: float, new: float, bounds: Bounds | None, policy: Policy) -> Jud
         return replace(found, verdict=Verdict.INCONCLUSIVE, reason=reason)
     if abs(loss) > policy.threshold:
         return replace(found, verdict=Verdict.INCONCLUSIVE, reason="within noise and drift")
+    if abs(change) > policy.threshold:
+        return replace(found, verdict=Verdict.INCONCLUSIVE, reason="the reference changed alike")
     return found

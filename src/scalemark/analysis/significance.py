@@ -11,6 +11,7 @@ from typing import Generic
 
 from scipy.special import fdtrc
 
+from scalemark.analysis.machine_change import MachineChange
 from scalemark.analysis.shifts import Key, Sample, Shift, Sides, shifts_of, steady
 
 # How the chance of a false alarm is spent. Most goes to throughput, which every trial has.
@@ -19,6 +20,8 @@ THROUGHPUT_SHARE, EFFICIENCY_SHARE, WHOLE_RUN_SHARE = 0.7, 0.2, 0.1
 DRIFT_PER_SPREAD = 1.5
 # Unlike trials do not suffer alike from a bad night, so their ratios drift too, but less.
 RATIO_DRIFT_SHARE, MOST_RATIO_DRIFT = 0.2, 0.05
+# How far past the threshold a whole heat may fall, unexplained, and still pass as noise.
+UNEXPLAINED_MARGIN = 0.02
 # A test that cannot tell this from no change has not judged its cell.
 LARGE_SLOWDOWN = -math.log(0.75)
 # The chance of error in a test that only backs up another, and needs no correction.
@@ -32,7 +35,7 @@ class Policy:
     """Fractions of a rate, and the chance of any false alarm in one comparison."""
 
     threshold: float = 0.05
-    # None derives the allowance from the spread between launches.
+    # How far the whole run may move with the machine. None leaves that to the reference.
     drift: float | None = None
     # Under 1 in 20, because real timings have heavier tails than the model's.
     false_alarms: float = 0.025
@@ -40,7 +43,10 @@ class Policy:
 
 @dataclass(frozen=True)
 class Bounds:
-    """A change below `low` is a regression, and one above `high` an improvement."""
+    """A change below `low` is a regression, and one above `high` an improvement.
+
+    The machine's `credit` has been taken out of all three.
+    """
 
     change: float
     low: float
@@ -50,31 +56,50 @@ class Bounds:
     sharp: bool
     # How far noise alone could have moved the change, with nothing put down to the machine.
     doubt: float
+    credit: float = 0.0
+    # It fell with the others, and nothing shows that the machine did.
+    unexplained: bool = False
 
 
 @dataclass(frozen=True)
 class Noise(Generic[Key]):
     trials: Mapping[Key, Sides]
+    machine: Mapping[Key, MachineChange]
     shifts: dict[Key, Shift]
     steady: list[Key]
     # For each trial, its ratio to every other that shares its heats in both runs.
     ratios: dict[Key, dict[Key, tuple[Sides, Shift]]]
     # The typical standard deviation between launches.
     spread: float
-    allowance: float
-    whole_run: float
+    # How far the rates are likely to drift together. Unless it is the user's, it excuses no loss.
+    drift: float
+
+    @property
+    def ratio_drift(self) -> float:
+        return min(RATIO_DRIFT_SHARE * self.drift, MOST_RATIO_DRIFT)
+
+    @property
+    def credit(self) -> float:
+        return median(self.machine[key].credit for key in self.steady)
+
+    @property
+    def whole_run(self) -> float:
+        """As it was measured, with nothing taken out."""
+        return median(self.trials[key].change + self.machine[key].credit for key in self.steady)
+
+    @property
+    def unexplained(self) -> float:
+        return median(self.trials[key].change for key in self.steady)
 
     @property
     def ratio_spread(self) -> float | None:
         found = [sides.variance for own in self.ratios.values() for sides, _ in own.values()]
         return math.sqrt(median_low(found)) if found else None
 
-    @property
-    def ratio_drift(self) -> float:
-        return min(RATIO_DRIFT_SHARE * self.allowance, MOST_RATIO_DRIFT)
 
-
-def noise_of(trials: Mapping[Key, Sides], policy: Policy) -> Noise[Key]:
+def noise_of(
+    trials: Mapping[Key, Sides], machine: Mapping[Key, MachineChange], policy: Policy
+) -> Noise[Key]:
     """Each trial needs at least two launches in each run."""
     pairs = itertools.combinations(trials, 2)
     paired = {(a, b): found for a, b in pairs if (found := trials[a].over(trials[b]))}
@@ -84,34 +109,53 @@ def noise_of(trials: Mapping[Key, Sides], policy: Policy) -> Noise[Key]:
         ratios[b][a] = paired[a, b], replace(shift, change=-shift.change)
     calm = steady(trials)
     spread = math.sqrt(median_low(trials[key].variance for key in calm))
-    allowance = DRIFT_PER_SPREAD * spread if policy.drift is None else -math.log1p(-policy.drift)
-    whole_run = median(trials[key].change for key in calm)
-    return Noise(trials, shifts_of(trials), calm, ratios, spread, allowance, whole_run)
+    drift = DRIFT_PER_SPREAD * spread if policy.drift is None else -math.log1p(-policy.drift)
+    return Noise(trials, machine, shifts_of(trials), calm, ratios, spread, drift)
 
 
 def throughput_bounds(noise: Noise[Key], key: Key, policy: Policy) -> Bounds:
-    """What the other trials share is put down to the machine, unless it is too much for that."""
-    own, allowance = noise.shifts[key], noise.allowance
+    """The trial is held against the others, and against what the machine may have done."""
+    own, machine = noise.shifts[key], noise.machine[key]
     chance = policy.false_alarms * THROUGHPUT_SHARE / len(noise.trials)
     doubt = own.margin(PLAIN)
+    down, _ = _sized(machine.may_have_lost + own.margin(chance), policy)
+    _, up = _sized(machine.may_have_gained + own.margin(chance), policy)
+    alone = Bounds(own.change, -down, up, down, doubt < LARGE_SLOWDOWN, doubt, machine.credit)
     found = _against_heats(noise, key) or _against_run(noise, key)
-    if found is None:
-        down, up = _sized(allowance + own.margin(chance), policy)
-        return Bounds(own.change, -down, up, down, doubt < LARGE_SLOWDOWN, doubt)
-    relative, others = found
+    bounds = _beside_others(noise, key, alone, *found, policy) if found else alone
+    if policy.drift is not None:
+        return bounds
+    peers = [peer for peer in noise.ratios[key] or noise.trials if peer in noise.steady]
+    shared = median(noise.trials[each].change for each in {key, *peers})
+    fell = math.expm1(own.change) < -policy.threshold
+    all_fell = math.expm1(shared) < -policy.threshold - UNEXPLAINED_MARGIN
+    return replace(bounds, low=max(bounds.low, alone.low), unexplained=fell and all_fell)
+
+
+def _beside_others(
+    noise: Noise[Key], key: Key, alone: Bounds, relative: Shift, others: Shift, policy: Policy
+) -> Bounds:
+    machine = noise.machine[key]
+    chance = policy.false_alarms * THROUGHPUT_SHARE / len(noise.trials)
     relative = relative.widened(noise.ratio_drift)
-    down, up = _sized(relative.margin(chance), policy)
-    reach = allowance + others.margin(policy.false_alarms * WHOLE_RUN_SHARE)
-    # The machine is credited with a gain only up to the allowance.
-    low, high = min(others.change, allowance) - down, max(others.change, -allowance) + up
-    # Where the others have really moved, moving with them is a change and staying put is none.
-    fall, rise = _sized(doubt, policy)
-    if others.change < -reach:
-        low, high = max(low, -fall), max(high, rise)
-    if others.change > reach:
-        low, high = min(low, -fall), min(high, rise)
+    mismatch = max(noise.machine[each].mismatch for each in (key, *noise.ratios[key]))
+    down, up = _sized(relative.margin(chance) + mismatch, policy)
+    # A cell need not keep up with others that gained more than drift explains.
+    low, high = min(others.change, noise.drift) - down, max(others.change, -noise.drift) + up
+    fall, rise = _sized(alone.doubt + machine.mismatch, policy)
+    margin = others.margin(policy.false_alarms * WHOLE_RUN_SHARE)
+    # Where the others have moved, staying put is no change.
+    if others.change < -noise.drift - margin:
+        high = max(high, rise)
+    if others.change > noise.drift + margin:
+        low = min(low, -fall)
+    # Where the machine cannot have moved them so far, moving with them is one.
+    if others.change < -max(machine.may_have_lost, mismatch) - margin:
+        low = max(low, -fall)
+    if others.change > max(machine.may_have_gained, mismatch) + margin:
+        high = min(high, rise)
     sharp = relative.margin(PLAIN) < LARGE_SLOWDOWN
-    return Bounds(own.change, low, high, down, sharp, doubt)
+    return replace(alone, low=low, high=high, visible=down, sharp=sharp)
 
 
 def _against_heats(noise: Noise[Key], key: Key) -> tuple[Shift, Shift] | None:
@@ -152,9 +196,12 @@ def efficiency_bounds(noise: Noise[Key], key: Key, base: Key, tests: int, policy
     paired = noise.ratios[key].get(base)
     shift = paired[1] if paired else noise.shifts[key].minus(noise.shifts[base])
     shift = shift.widened(noise.ratio_drift)
-    down, up = _sized(shift.margin(policy.false_alarms * EFFICIENCY_SHARE / tests), policy)
+    own, theirs = noise.machine[key], noise.machine[base]
+    margin = shift.margin(policy.false_alarms * EFFICIENCY_SHARE / tests)
+    down, up = _sized(margin + max(own.mismatch, theirs.mismatch), policy)
     doubt = shift.margin(PLAIN)
-    return Bounds(shift.change, -down, up, down, doubt < LARGE_SLOWDOWN, doubt)
+    credit = own.credit - theirs.credit
+    return Bounds(shift.change, -down, up, down, doubt < LARGE_SLOWDOWN, doubt, credit)
 
 
 def _sized(margin: float, policy: Policy) -> tuple[float, float]:

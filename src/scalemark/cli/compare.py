@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 Threshold = Annotated[str, typer.Option(help="The smallest change that counts: 5%, 5 or 0.05.")]
 Drift = Annotated[
-    str, typer.Option(help="How far the whole run may move with the machine: auto, or such as 10%.")
+    str,
+    typer.Option(help="How far the machine may move the whole run, such as 10%. auto measures it."),
 ]
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import shutil
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from scalemark.catalog.runners import runner_named
 from scalemark.commands import progress
+from scalemark.launch import reference
 from scalemark.launch.bench import Bench
 from scalemark.launch.causes import Failure, Trouble
 from scalemark.launch.placement import place
@@ -20,12 +22,14 @@ from scalemark.machine.tenants import rivals
 from scalemark.plan.cells import Cell
 from scalemark.plan.heats import Heat, Partners, can_take_turns, launches_of
 from scalemark.plan.suite import Settings
-from scalemark.store.records import Launch
-from scalemark_runners.protocol.tasks import Measure, MeasureEach, RankResult, Timing
+from scalemark.store.records import Launch, Reference
+from scalemark_runners.protocol.tasks import Measure, MeasureEach, RankResult, Result, Task, Timing
 
 SHORT_SCRIPT = (
     "The script is short, so it was timed for less time than usual. Give it more epochs or steps."
 )
+# Of the reference, before and again after a launch that takes no turns.
+REFERENCE_SAMPLES = 2
 
 
 class Measurer:
@@ -95,15 +99,32 @@ class Measurer:
         """This node's GPUs alone would give a wrong total for a cell that spans several."""
         return place(trial, self._bench.machine).gpu_uuids if trial.nodes == 1 else []
 
+    def _launch(
+        self, entrant: Entrant, task: Task[Result], timeout: float
+    ) -> tuple[Outcome[Result], list[telemetry.Reading], float | None]:
+        """With the GPUs' readings during it, and the reference's seconds around it."""
+        trial, machine = entrant.trial, self._bench.machine
+        cores = machine.cores[: trial.devices if trial.device_type == "cpu" else 1]
+        # This node's speed says nothing about the others'.
+        samples = REFERENCE_SAMPLES if trial.nodes == 1 else 0
+        with ExitStack() as stack:
+            timer = reference.ReferenceTimer(stack)
+            for _ in range(samples):
+                timer.sample(cores)
+            with telemetry.sampling(self._watched(trial)) as readings:
+                outcome = self._bench.launch(trial, task, entrant.logs, timeout)
+            for _ in range(samples):
+                timer.sample(cores)
+        return outcome, readings, timer.seconds(len(cores))
+
     def _in_one_launch(self, trials: list[Cell], heat: Heat) -> list[Launch]:
         bench, first = self._bench, self._entrant(trials[0], heat, [])
         warnings = self._rivals(first.trial.devices // first.trial.nodes)
         jobs = [bench.job(trial) for trial in trials]
         task = MeasureEach(first.timing, [(job.model, job.per_device_batch) for job in jobs])
         start = time.monotonic()
-        with telemetry.sampling(self._watched(first.trial)) as readings:
-            timeout = self._settings.timeout * len(trials)
-            outcome = bench.launch(first.trial, task, first.logs, timeout)
+        timeout = self._settings.timeout * len(trials)
+        outcome, readings, reference_seconds = self._launch(first, task, timeout)
         seconds = (time.monotonic() - start) / len(trials)
         if outcome.failure and outcome.failure.trouble is Trouble.NO_CONNECTION:
             failed = Outcome[RankResult](failure=outcome.failure)
@@ -114,7 +135,8 @@ class Measurer:
         for trial, ranks in zip(trials, zip(*outcome.results, strict=True), strict=True):
             if trial != first.trial:
                 shutil.copytree(first.logs, self._logs(trial, heat), dirs_exist_ok=True)
-            launch = self._record(Finish(trial, Outcome(list(ranks)), seconds), heat, warnings)
+            finish = Finish(trial, Outcome(list(ranks)), seconds, [], reference_seconds)
+            launch = self._record(finish, heat, warnings)
             records.append(_with_telemetry(launch, readings))
         return records
 
@@ -132,18 +154,18 @@ class Measurer:
                 yield self._alone(self._entrant(trial, heat, []), heat)
 
     def _alone(self, entrant: Entrant, heat: Heat) -> Launch:
-        bench, trial = self._bench, entrant.trial
+        trial = entrant.trial
         warnings = self._rivals(trial.devices // trial.nodes)
         start = time.monotonic()
-        with telemetry.sampling(self._watched(trial)) as readings:
-            task = Measure(self._shortened.get(trial, entrant.timing))
-            outcome = bench.launch(trial, task, entrant.logs, self._settings.timeout)
+        task = Measure(self._shortened.get(trial, entrant.timing))
+        outcome, readings, reference_seconds = self._launch(entrant, task, self._settings.timeout)
         if outcome.failure and (timing := shortened(task.timing, outcome.failure.updates)):
             progress.say(f"The script has only {outcome.failure.updates:,} updates. Timing fewer.")
             self._shortened[trial] = timing
             return self._alone(entrant, heat)
         warnings += [SHORT_SCRIPT] * (trial in self._shortened)
-        launch = self._record(Finish(trial, outcome, time.monotonic() - start), heat, warnings)
+        finish = Finish(trial, outcome, time.monotonic() - start, [], reference_seconds)
+        launch = self._record(finish, heat, warnings)
         return _with_telemetry(launch, readings)
 
     def _record(self, finish: Finish, heat: Heat, warnings: list[str]) -> Launch:
@@ -156,6 +178,8 @@ class Measurer:
             heat=heat.number,
             beside=[other.slug for other in finish.beside],
         )
+        if seconds := finish.reference_seconds:
+            launch = replace(launch, reference=Reference(round(seconds, 7), reference.WORK))
         failure = finish.outcome.failure or unsound(trial, ranks)
         if failure is None:
             return launch

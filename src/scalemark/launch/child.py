@@ -123,7 +123,7 @@ class Child:
     def peak_bytes(self) -> int:
         """The most memory that it has held, shared libraries included."""
         total = 0
-        for process in self._family():
+        for process in self.family():
             with suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 total += sum(1024 * int(kb) for kb in re.findall(r"VmHWM:\s*(\d+)", status))
@@ -134,7 +134,7 @@ class Child:
         stack = "\n".join(causes.tail(self.log)).rpartition("(most recent call first):\n")[2]
         return bool(WAITING.search(stack.partition("\n")[0]))
 
-    def _family(self) -> list[psutil.Process]:
+    def family(self) -> list[psutil.Process]:
         """Parents before their children."""
         leader = psutil.Process(self._process.pid)
         return [leader, *leader.children(recursive=True)]
@@ -142,7 +142,7 @@ class Child:
     def dump_stacks(self) -> None:
         """The signal would kill a wrapper. The worker is the first to have mapped the pulse."""
         pulse = os.fsencode(self._pulse.resolve())
-        for process in self._family():
+        for process in self.family():
             with suppress(OSError, psutil.Error):
                 if pulse in Path(f"/proc/{process.pid}/maps").read_bytes():
                     process.send_signal(signal.SIGUSR1)
@@ -161,7 +161,7 @@ class Child:
         return Ending(self.order.name, self.status(), fault, self.log)
 
     def _end(self) -> None:
-        family = self._family()
+        family = self.family()
         # A script's rank that saw another die might save its model.
         for process in family if self.order.conducts else ():
             with suppress(psutil.Error):

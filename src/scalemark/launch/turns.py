@@ -15,6 +15,7 @@ import psutil
 
 from scalemark.launch.bench import Bench
 from scalemark.launch.processes import Outcome, Running
+from scalemark.launch.reference import ReferenceTimer
 from scalemark.plan.cells import Cell
 from scalemark_runners.protocol.tasks import Measure, RankResult, Timing
 
@@ -43,6 +44,7 @@ class Finish:
     # The time that it had the machine to itself.
     seconds: float
     beside: list[Cell] = field(default_factory=list)
+    reference_seconds: float | None = None
 
 
 def take_turns(
@@ -66,7 +68,7 @@ def take_turns(
         for member in started:
             entrant, running, own = member
             if not _has_room([each for _, each, _ in inside], bench.machine.memory_gb):
-                yield from _race(inside, bench.machine.cores)
+                yield from _race(inside, bench.machine.cores, stack)
                 inside = []
             if wanted(entrant.trial):
                 running.wake()
@@ -76,7 +78,7 @@ def take_turns(
                     continue
                 yield Finish(entrant.trial, running.finish(), running.seconds)
             own.close()
-        yield from _race(inside, bench.machine.cores)
+        yield from _race(inside, bench.machine.cores, stack)
 
 
 def _has_room(inside: Sequence[Running], limit_gb: float) -> bool:
@@ -87,13 +89,15 @@ def _has_room(inside: Sequence[Running], limit_gb: float) -> bool:
 
 
 def _race(
-    members: Sequence[tuple[Entrant, Running, ExitStack]], cores: Sequence[int]
+    members: Sequence[tuple[Entrant, Running, ExitStack]], cores: Sequence[int], stack: ExitStack
 ) -> Iterator[Finish]:
     entrants = [entrant for entrant, _, _ in members]
     # Cores change speed independently, so one device visits all those that every cell uses.
     shared = cores[: min((e.trial.devices for e in entrants if e.trial.devices > 1), default=1)]
     visits = [0] * len(members)
     order = round_of(entrants)
+    children = [child for _, running, _ in members for child in running.children]
+    reference = ReferenceTimer(stack, [each for child in children for each in child.family()])
     for number in range(ROUNDS):
         # There and back, so that a drift favours no one.
         for index in order[:: -1 if number % 2 else 1]:
@@ -106,13 +110,16 @@ def _race(
             if running.failure:
                 # Its peers may be spinning.
                 own.close()
+        for count in sorted({entrant.trial.devices for entrant in entrants}):
+            reference.sample([shared[number % len(shared)]] if count == 1 else cores[:count])
     for _, running, _ in members:
         if not running.failure:
             running.wake()
     finishes = []
     for entrant, running, own in members:
         others = [other.trial for other in entrants if other is not entrant]
-        finishes.append(Finish(entrant.trial, running.finish(), running.seconds, others))
+        seconds = reference.seconds(entrant.trial.devices)
+        finishes.append(Finish(entrant.trial, running.finish(), running.seconds, others, seconds))
         own.close()
     yield from finishes
 

@@ -9,8 +9,9 @@ from dataclasses import asdict
 from typing import Any
 from xml.etree import ElementTree
 
-from scalemark.analysis.comparison import Comparison, Decision, Ruling
+from scalemark.analysis.comparison import Comparison, Decision, Ruling, Trials
 from scalemark.analysis.judgement import Judgement, Verdict
+from scalemark.analysis.significance import Noise
 from scalemark.plan.cells import Cell
 from scalemark.report.context import CPU_NOTICE
 from scalemark.report.markdown import escape, table_block
@@ -53,10 +54,33 @@ def remarks(comparison: Comparison) -> list[str]:
         paired = f", and their ratios within a heat by {ratios:.1%}" if ratios else ""
         lines.append(
             f"Threshold {100 * comparison.policy.threshold:g}%. Launches spread by "
-            f"{noise.spread:.1%}{paired}. The whole run moved {math.expm1(noise.whole_run):+.1%}, "
-            f"and up to {-math.expm1(-noise.allowance):.1%} counts as drift. {KEY}"
+            f"{noise.spread:.1%}{paired}. The whole run moved {math.expm1(noise.whole_run):+.1%}. "
+            f"{_about_the_machine(comparison, noise)} {KEY}"
         )
     return lines
+
+
+def _about_the_machine(comparison: Comparison, noise: Noise[Trials]) -> str:
+    if comparison.policy.drift is not None:
+        return f"Up to {comparison.policy.drift:.1%} counts as drift."
+    if reasons := sorted({machine.unknown for machine in noise.machine.values()} - {""}):
+        return (
+            f"The machine's part in that is unknown: {'; '.join(reasons)}. "
+            "If you know how far it drifts, pass --drift."
+        )
+    if any(ruling.cell.device_type != "cpu" for ruling in comparison.rulings):
+        loss = -math.expm1(-max(machine.may_have_lost for machine in noise.machine.values()))
+        return f"The host and the GPUs' clocks could explain a loss of up to {loss:.1%}."
+    return (
+        f"The reference moved {math.expm1(noise.credit):+.1%}, "
+        f"and the cells {math.expm1(noise.unexplained):+.1%} against it."
+    )
+
+
+def _excused_loss(comparison: Comparison, noise: Noise[Trials]) -> float:
+    if comparison.policy.drift is not None:
+        return comparison.policy.drift
+    return max(0.0, -math.expm1(noise.credit))
 
 
 def name_of(cell: Cell) -> str:
@@ -118,8 +142,9 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "threshold": comparison.policy.threshold,
         "spread": noise.spread if noise else None,
         "ratio_spread": noise.ratio_spread if noise else None,
-        "drift_allowance": -math.expm1(-noise.allowance) if noise else None,
+        "drift_allowance": _excused_loss(comparison, noise) if noise else None,
         "whole_run_change": math.expm1(noise.whole_run) if noise else None,
+        "unexplained_change": math.expm1(noise.unexplained) if noise else None,
         "incomparable": comparison.obstacles,
         "version_changes": comparison.version_changes,
         "warnings": comparison.warnings,

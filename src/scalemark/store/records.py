@@ -29,6 +29,15 @@ FIRST_VARIABLES = (
 
 
 @dataclass(frozen=True)
+class Reference:
+    """Fixed work, timed on a launch's cores outside its window. It shows the machine's speed."""
+
+    seconds: float
+    # What the work was, and what ran it. Timings of different work cannot be compared.
+    work: str
+
+
+@dataclass(frozen=True)
 class Launch:
     """One repeat of one trial, in fresh processes."""
 
@@ -53,6 +62,8 @@ class Launch:
     run: str = ""
     # In an import, what tells it from a repeat with the same figure.
     origin: str = ""
+    # None in imports, in older runs, on several nodes, and where it could not be timed.
+    reference: Reference | None = None
     format_version: int = FORMAT_VERSION
 
     @property

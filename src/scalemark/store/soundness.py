@@ -54,6 +54,8 @@ def _manifest(manifest: Manifest) -> None:
 def _launch(launch: Launch) -> None:
     if launch.status not in ("ok", "failed", "skipped"):
         raise ValueError(f"status is {launch.status!r:.40}")
+    if launch.reference:
+        _positive("the reference's seconds", [launch.reference.seconds])
     if launch.status == "ok":
         _positive("samples and seconds", [f for r in launch.ranks for f in (r.samples, r.seconds)])
         steps = (seconds for rank in launch.ranks for seconds in rank.step_seconds)
