@@ -64,7 +64,7 @@ def test_a_large_loss_in_imported_figures_does_not_pass(
     assert (found["outcome"], found["passed"]) == (outcome, False)
     assert f"Judged {judged} of 2; the smallest loss" in found["summary"]
     one, eight = (cell["throughput"] for cell in found["cells"])
-    assert one["limit"] == pytest.approx(-0.05) and note in eight["reason"]
+    assert one["visible_loss"] == pytest.approx(0.07) and note in eight["reason"]
     assert ElementTree.parse(tmp_path / "c.xml").find("*/*/failure") is not None
 
 

@@ -127,8 +127,12 @@ def throughput_bounds(noise: Noise[Key], key: Key, policy: Policy) -> Bounds:
         return bounds
     peers = [peer for peer in noise.ratios[key] or noise.trials if peer in noise.steady]
     shared = median(noise.trials[each].change for each in {key, *peers})
+    most_unexplained = policy.threshold + UNEXPLAINED_MARGIN
     fell = math.expm1(own.change) < -policy.threshold
-    all_fell = math.expm1(shared) < -policy.threshold - UNEXPLAINED_MARGIN
+    all_fell = math.expm1(shared) < -most_unexplained
+    if not found and most_unexplained < 1:
+        # With no others, its own fall is the whole run's.
+        bounds = replace(bounds, visible=min(down, -math.log1p(-most_unexplained)))
     return replace(bounds, low=max(bounds.low, alone.low), unexplained=fell and all_fell)
 
 
