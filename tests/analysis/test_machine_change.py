@@ -62,6 +62,12 @@ def test_a_reference_of_other_work_excuses_nothing():
     assert found.outcome == "undecided" and "the reference changed" in remarks(found)[-1]
 
 
+def test_a_cell_that_lacks_its_reference_does_not_fall_behind_those_that_have_one():
+    night = on_cpu(1, (0.85, 0.85))
+    launches = [replace(night.launches[0], reference=None), *night.launches[1:]]
+    assert compare(on_cpu(), replace(night, launches=launches), Policy()).outcome == "undecided"
+
+
 def test_a_given_drift_is_used_instead_of_the_reference():
     assert compare(on_cpu(), on_cpu(SLOWER), Policy(drift=0.2)).passed
     assert not compare(on_gpus(), on_gpus(SLOWER, SLOWER), Policy(drift=0)).passed

@@ -114,7 +114,7 @@ def compare(base: Run, new: Run, policy: Policy) -> Comparison:
     obstacles = comparability.obstacles(base.manifest, new.manifest)
     matches = _matches(results_of(base), results_of(new))
     settled = [_settle(old, now, obstacles, policy) for old, now in matches]
-    pairs = [item for item in settled if isinstance(item, Pair)]
+    pairs = _corrected_alike([item for item in settled if isinstance(item, Pair)])
     testable = [pair for pair in pairs if pair.sides.base.freedom and pair.sides.new.freedom]
     corrected = {pair.trials: pair.corrected for pair in testable}
     machine = {pair.trials: pair.machine for pair in testable}
@@ -199,6 +199,19 @@ def _allow_for_machine(
         return machine, sides
     base, new = over_reference(sides.base, old.launches), over_reference(sides.new, now.launches)
     return machine, Sides(base, new)
+
+
+def _corrected_alike(pairs: list[Pair]) -> list[Pair]:
+    """A corrected rate cannot be held against an uncorrected one, so it is all or none."""
+    unknown = next((pair.machine for pair in pairs if pair.machine.unknown), None)
+    if unknown is None:
+        return pairs
+    return [
+        pair
+        if pair.corrected is pair.sides
+        else replace(pair, machine=unknown, corrected=pair.sides)
+        for pair in pairs
+    ]
 
 
 def _sample(rate: float, result: Result) -> Sample:
