@@ -69,7 +69,7 @@ def test_eight_gpus_run_the_whole_default_suite_against_shared_baselines():
     rows = plan(cards(8))
     assert len(rows) == 2 * 2 * 5 * 4 and all(row.trial for row in rows)
     baselines = {row.cell.trial for row in rows if row.cell.devices == 1}
-    assert sorted(b.runner for b in baselines) == ["mxnet-baseline"] * 2 + ["torch-baseline"] * 2
+    assert sorted(b.runner for b in baselines) == ["mxnet-baseline"] * 3 + ["torch-baseline"] * 3
 
 
 def test_two_gpus_list_the_larger_counts_as_skipped():
@@ -167,7 +167,16 @@ def test_stock_and_a_users_model_keep_the_frameworks_precision_on_gpus(tmp_path)
             "fp32"
         }
         assert {row.cell.precision for row in plan(cards(0), **ordinary)} == {"fp32"}
-    assert {row.cell.precision for row in plan(cards(1))} == {"fp32"}
+
+
+def test_tf32_is_the_default_only_where_every_card_has_it():
+    ampere, volta = cards(2), cards(2, "V100", (7, 0))
+    mixed = gpus.Inventory((ampere.gpus[0], volta.gpus[1]), "550.54")
+    for inventory, expected in (ampere, "tf32"), (volta, "fp32"), (mixed, "fp32"):
+        rows = plan(inventory, devices=2, runners=["torch-ddp", "mxnet-device"])
+        assert {row.cell.trial.precision for row in rows} == {expected}
+        assert all(row.trial for row in rows)
+    assert {row.cell.precision for row in plan(ampere, precision="fp32")} == {"fp32"}
 
 
 def test_each_batch_of_a_sweep_is_a_series_with_its_own_baseline():

@@ -109,6 +109,11 @@ class Machine:
         return self.gpus.gpus if self.device_type == "cuda" else ()
 
     @property
+    def has_tf32(self) -> bool:
+        """Every card is Ampere or later."""
+        return bool(self.cards) and all(card.capability >= (8, 0) for card in self.cards)
+
+    @property
     def capacity(self) -> int:
         """Devices on this node."""
         return len(self.gpus.gpus if self.device_type == "cuda" else self.cores)

@@ -37,7 +37,7 @@ WORDED = {
     "warmup": "until step times settle",
     "within": "off",
     "budget": "none",
-    "precision": "fp32; on GPUs, default with --stock or your own model",
+    "precision": "tf32 if the cards have it, else fp32; on GPUs, default for --stock or your model",
     "accumulate": "1",
     "bucket_mb": "DDP's own",
     "update_on_kvstore": "MXNet's choice",

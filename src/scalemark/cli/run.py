@@ -26,7 +26,7 @@ def run(request: Request, dry_run: options.DryRun = False, json: options.Json = 
 
     if dry_run:
         resolved, rows = plan_only(request)
-        for notice in resolved.unused:
+        for notice in resolved.reductions + resolved.unused:
             say(notice)
         _show_plan(resolved, rows, json)
         output.finish(resolved.shortfalls(rows) if request.strict else [])

@@ -84,7 +84,9 @@ def make_plan(request: Request, training_flags: Mapping[str, Any]) -> Plan:
         raise UsageError("converge trains with its own loop, so it cannot take a suite's script.")
     defaults: dict[str, Any] = {k: value for k, value in DEFAULTS.items() if not asked.sets(k)}
     resolved = resolve(replace(request, flags={**defaults, **flags}))
-    settings = resolved.settings
+    # No arm holds the suite's global batch, so there is no need to say that it would not fit.
+    unfitted = resolved.suite.resolve(resolved.settings.device_type).global_batch
+    settings = replace(resolved.settings, global_batch=unfitted)
     if not asked.sets("devices"):
         most = min(8, max(4 if settings.oversubscribe else 2, resolved.machine.capacity))
         # A power of two, so that the split arm can divide the usual batches.

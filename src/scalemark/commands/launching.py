@@ -37,6 +37,9 @@ def joined(request: Request, resolved: Resolved, **command: Any) -> Iterator[Ben
         # Each node may keep its data where it likes.
         data = {name: "real" if "/" in path else path for name, path in resolved.data.items()}
         facts = {"data": data, "the number of devices": bench.machine.capacity}
+        if None in settings.knobs["precision"]:
+            # Each node plans for its own cards.
+            facts["TF32 in the cards (give --precision)"] = bench.machine.has_tf32
         cluster.agree(bench.link, settings.as_record() | facts | command)
         yield bench
 

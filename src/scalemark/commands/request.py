@@ -13,6 +13,7 @@ from scalemark.catalog.runners import SCRIPT, runner_named
 from scalemark.launch.nodes import Nodes
 from scalemark.machine import mxnet_env
 from scalemark.machine.survey import survey
+from scalemark.plan import memory
 from scalemark.plan.cells import Row
 from scalemark.plan.inputs import data_by_workload
 from scalemark.plan.suite import Settings, Suite, load_suite
@@ -59,18 +60,22 @@ class Resolved:
         synthetic = [name for name, data in self.data.items() if data == "synthetic"]
         if synthetic and any(path != "synthetic" for path in self.settings.data.values()):
             notices.append(f"No data was given for {', '.join(synthetic)}, so it is synthetic.")
-        return notices + self.unused
+        return [*notices, *self.reductions, *self.unused]
+
+    @property
+    def reductions(self) -> list[str]:
+        """A notice for each default batch that the cards are too small for."""
+        return list(memory.reductions(self.settings, self.suite))
 
     @property
     def unused(self) -> list[str]:
         """A notice for each option that was given, and that no cell will have."""
         given, settings = self.suite.layers[-1][1], self.settings
         runners = [runner_named(name) for name in settings.runners]
-        batches = {"weak": "per_device_batch", "strong": "global_batch"}
         return (
             [
                 f"--{key.replace('_', '-')} is not used: it is the batch that {mode} scaling holds."
-                for mode, key in batches.items()
+                for mode, key in memory.KEY_OF_MODE.items()
                 if key in given and mode not in settings.modes
             ]
             + [
@@ -96,7 +101,7 @@ def resolve(request: Request) -> Resolved:
     suite = load_suite(request.suite, request.flags)
     left_out = {name: Framework(obstacle=why) for name, why in request.left_out.items()}
     machine = replace(survey(suite.device_type, request.python), frameworks=left_out)
-    settings = suite.resolve(machine.device_type)
+    settings = memory.fitted(suite.resolve(machine.device_type), suite, machine)
     if request.mxnet_python:
         mxnet_env.find(machine.device_type, request.mxnet_python)
     return Resolved(suite, settings, machine, data_by_workload(settings, machine.python))

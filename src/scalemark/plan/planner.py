@@ -62,9 +62,7 @@ def _series(
         workers = max(1, devices // chosen.get("devices_per_worker", 1))
         nodes = min(machine.nodes, workers)
         if chosen.get("precision") is None:
-            # These stand for an ordinary script, which sets nothing.
-            ordinary = chosen.get("stock") or workload_named(workload).is_users
-            chosen["precision"] = "default" if ordinary else "fp32"
+            chosen["precision"] = _usual_precision(workload, chosen.get("stock", False), machine)
         if chosen.get("servers", 1) is None:
             chosen |= {"servers": workers, "server_per_worker": True}
         yield Cell(
@@ -80,3 +78,10 @@ def _series(
             oversubscribed=settings.oversubscribe and devices > nodes * machine.capacity,
             **chosen,
         )
+
+
+def _usual_precision(workload: str, stock: bool, machine: Machine) -> str:
+    if stock or workload_named(workload).is_users:
+        # These stand for an ordinary script, which sets nothing.
+        return "default"
+    return "tf32" if machine.has_tf32 else "fp32"

@@ -90,6 +90,14 @@ class Suite:
         """Whether the key comes from the user's choice of suite or flags, not from the default."""
         return any(key in layer for _, layer in self.layers[1 + len(DEVICE_TYPES) :])
 
+    def gives(self, key: str, workload: str, device_type: str) -> bool:
+        """Whether the user's choice of suite or flags has the workload's entry of a table."""
+        return any(
+            for_workload(layer.get(key, {}), workload) is not None
+            for applies_to, layer in self.layers[1 + len(DEVICE_TYPES) :]
+            if applies_to in (None, device_type)
+        )
+
     def resolve(self, device_type: str) -> Settings:
         merged: Layer = {}
         # The keys that were given with a script, or after it.

@@ -138,6 +138,13 @@ class Manifest:
         plans = [
             [(row.cell, row.trial, row.train_samples) for row in m.rows] for m in (self, other)
         ]
+        if not changes:
+            # Its default follows the cards, so equal settings need not give an equal precision.
+            was, wanted = (
+                {"precision": ", ".join(sorted({row.cell.precision for row in m.rows}))}
+                for m in (self, other)
+            )
+            changes = changed(was, wanted)
         if not changes and plans[0] != plans[1]:
             changes.append("the data's size, or the cells that can run, have changed")
         return changes
