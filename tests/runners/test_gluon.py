@@ -386,3 +386,28 @@ answer = [len(set(map(id, buffers))), [np.unique(c.asnumpy()).tolist() for c in 
 
 def test_the_resident_feed_gives_the_host_feeds_batches(mxnet, tmp_path):
     assert_feeds_agree(mxnet, changed(CPU, strategy="device", device_ids=(0, 1)), tmp_path)
+
+
+def test_a_gpus_float64_loss_is_computed_on_the_host_and_trains_alike(answer):
+    # Two more CPU contexts play the cards.
+    found = answer(f"""{SMALL_NETWORK}
+from scalemark_runners.gluon import losses, trainer
+
+block, places = mx.gluon.loss.SoftmaxCrossEntropyLoss, set()
+forward = block.forward
+def noting(self, logits, labels):
+    places.add(str(logits.context))
+    return forward(self, logits, labels)
+block.forward = noting
+job = changed(job, strategy="device", device_ids=(1, 2), accumulate=2)
+answer = {{}}
+for kind, precision in ("cpu", "fp64"), ("cuda", "fp64"), ("cuda", "tf32"):
+    places.clear()
+    trainer.build_loss = lambda job: losses.build_loss(changed(job, device_type=kind))
+    moves = movement(*start(changed(job, precision=precision)))
+    answer[kind + " " + precision] = sorted(places), moves
+""")
+    assert found["cuda fp64"][0] == ["cpu(0)"]
+    assert found["cuda tf32"][0] == found["cpu fp64"][0] == ["cpu(1)", "cpu(2)"]
+    assert np.any(found["cpu fp64"][1])
+    np.testing.assert_allclose(found["cuda fp64"][1], found["cpu fp64"][1], rtol=1e-12)

@@ -14,6 +14,7 @@ from scalemark_runners import pulse
 from scalemark_runners.gluon import checkpoint, graphs, models, tuning
 from scalemark_runners.gluon.clock import EngineClock
 from scalemark_runners.gluon.feed import Batch
+from scalemark_runners.gluon.losses import build_loss
 from scalemark_runners.gluon.stores import STORES, Servers
 from scalemark_runners.interface import Prediction
 from scalemark_runners.protocol import Job
@@ -28,13 +29,12 @@ class GluonTrainer:
         self._net = models.build(job)
         self._parameters = list(models.trainable(self._net).values())
         self._statistics = [p for p in self._net.collect_params().values() if p.grad_req == "null"]
-        self._loss = mx.gluon.loss.SoftmaxCrossEntropyLoss()
+        self._loss = build_loss(job)
         if job.knobs["accumulate"] > 1:
             for parameter in self._parameters:
                 parameter.grad_req = "add"
         if not job.knobs["stock"]:
             self._net.hybridize(static_alloc=True, static_shape=True)
-            self._loss.hybridize()
 
         # Gradients are summed: over all workers, or over one where each push is an update.
         self._pushes = job.seat.ranks if self._store.asynchronous else 1

@@ -23,6 +23,11 @@ ASYNC_NOTE = (
     "holds, and is checked: disjoint shards, the first step's logits and loss, and that every "
     "push is applied exactly once. Later steps, and equal replicas, do not hold."
 )
+HOST_LOSS_NOTE = (
+    "MXNet's softmax on a GPU has only float32's precision, so here its loss and the loss's "
+    "gradient were computed on the CPU, by the same block. All the rest ran on the GPU, as it does "
+    "when it is timed."
+)
 KNOWN_DIFFERENCES = (
     "Batch-norm's running statistics are not compared. On a CPU, MXNet's variance is the biased "
     "one and PyTorch's the unbiased; each replica keeps its own. Training does not read them.",

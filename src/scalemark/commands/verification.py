@@ -84,13 +84,22 @@ def verify(request: Request, knobs: bool) -> Verification:
         if all(check.status == "skipped" for check in checks):
             complaints.append("Nothing could be checked here, so nothing is proven.")
         complaints += resolved.shortfalls(rows) if request.strict else []
-        ran_async = any(not runner_named(trial.runner).synchronous for trial in judged)
-        notes = [equivalence.ASYNC_NOTE] * ran_async + list(equivalence.KNOWN_DIFFERENCES)
-        notes += [equivalence.COMPRESSED_NOTE] * any(trial.compress for trial in judged)
-        verification = Verification(settings.device_type, checks, notes, complaints)
+        verification = Verification(settings.device_type, checks, _notes(list(judged)), complaints)
         if out:
             write_json(out / "verify.json", verification, indent=1)
     return verification
+
+
+def _notes(trials: list[Cell]) -> list[str]:
+    notes = list(equivalence.KNOWN_DIFFERENCES)
+    if any(not runner_named(trial.runner).synchronous for trial in trials):
+        notes.insert(0, equivalence.ASYNC_NOTE)
+    if any(trial.compress for trial in trials):
+        notes.append(equivalence.COMPRESSED_NOTE)
+    in_mxnet = (trial for trial in trials if runner_named(trial.runner).framework == "gluon")
+    if any(trial.device_type == "cuda" and trial.precision == "fp64" for trial in in_mxnet):
+        notes.append(equivalence.HOST_LOSS_NOTE)
+    return notes
 
 
 def _cells(settings: Settings, machine: Machine, knobs: bool) -> list[Cell]:
