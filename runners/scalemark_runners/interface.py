@@ -115,6 +115,8 @@ class Backend(Protocol):
 
     def peak_device_memory_mb(self) -> float | None: ...
 
+    def reset_peak_device_memory(self) -> None: ...
+
     def free_memory(self) -> None:
         """Give back what discarded trainers held, and start the peak afresh."""
 

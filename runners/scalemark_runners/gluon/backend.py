@@ -97,6 +97,9 @@ class GluonBackend:
         # MXNet keeps no peak. The manager's NVML samples supply it.
         return None
 
+    def reset_peak_device_memory(self) -> None:
+        pass
+
     def free_memory(self) -> None:
         gc.collect()
         # The engine frees an array only once its work is done.

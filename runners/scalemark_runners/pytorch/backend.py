@@ -101,6 +101,10 @@ class PytorchBackend:
     def peak_device_memory_mb(self) -> float | None:
         return max(torch.cuda.max_memory_reserved(gpu) for gpu in self._gpus) / 2**20
 
+    def reset_peak_device_memory(self) -> None:
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+
     def free_memory(self) -> None:
         gc.collect()
         self.drain()
@@ -108,8 +112,7 @@ class PytorchBackend:
             # Each thread that has used a card has one, and replicas have their own threads.
             torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
-        for gpu in self._gpus:
-            torch.cuda.reset_peak_memory_stats(gpu)
+        self.reset_peak_device_memory()
 
     def tracing(self, path: Path) -> AbstractContextManager[Any]:
         return torch.profiler.profile(on_trace_ready=lambda it: it.export_chrome_trace(str(path)))

@@ -33,6 +33,8 @@ def measure(backend: Backend, job: Job, timing: Timing) -> RankResult:
 
     with backend.noting_buckets(trainer) as buckets:
         warmup = loop.warm_up(backend, trainer, steps, timing, feed.prefetch)
+    # cuDNN's tuning borrows gigabytes, but not for shapes that an earlier cell of the launch had.
+    backend.reset_peak_device_memory()
     count = loop.window_steps(backend, warmup, timing)
     if turns:
         window = loop.time_turns(backend, trainer, steps, count, turns)
