@@ -1,6 +1,9 @@
 """Two nodes on loopback. `make system-check` puts a real network between them."""
 
+import os
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -76,13 +79,43 @@ def test_a_node_that_never_comes_is_given_up_on(scalemark):
     assert "node 1 did not reach" in done.stderr
 
 
-def test_srun_supplies_the_nodes_but_a_batch_or_interactive_shell_does_not():
+def test_srun_supplies_the_nodes_but_a_batch_shell_does_not():
     job = {"SLURM_JOB_ID": "123456", "SLURM_NNODES": "3", "SLURM_PROCID": "2"}
     step = {**job, "SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NODELIST": "gpu[07-08],big1"}
     assert nodes_from(step) == Nodes(3, 2, "gpu07", 23_456)
     assert nodes_from(job) == Nodes()
-    assert nodes_from({**step, "SLURM_PTY_PORT": "40123"}) == Nodes()
     assert first_host("r[1-2]n[03,07],x") == "r1n03"
+
+
+@pytest.mark.parametrize(
+    ("terminal", "task", "nodes"),
+    [
+        pytest.param(True, '"$@"; true', 1, id="typed in the shell of srun --pty"),
+        pytest.param(True, 'setsid -w "$@"; true', 1, id="detached from that shell"),
+        pytest.param(True, 'exec "$@"', 3, id="started by srun --pty itself"),
+        pytest.param(False, 'exec "$@"', 3, id="nested srun"),
+        pytest.param(False, '"$@"; true', 3, id="nested srun, with a wrapper"),
+    ],
+)
+def test_only_the_shell_of_srun_pty_is_one_node(terminal, task, nodes):
+    step = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    step |= {"SLURM_STEP_NODELIST": "gpu[1-3]", "SLURM_PTY_PORT": "40123"}
+    code = (
+        "import os; from scalemark.launch.nodes import nodes_from; "
+        "print(nodes_from(os.environ).count)"
+    )
+    # As slurmstepd does: a session of its own, and for --pty a controlling terminal.
+    start = ["setsid", "-w", "--ctty"] if terminal else ["setsid", "-w"]
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    shell = ["sh", "-c", f"export SLURM_TASK_PID=$$; {task}", "sh"]
+    ours, theirs = os.openpty()
+    with open(ours, "rb"), open(theirs, "rb") as tty:
+        printed = subprocess.check_output(
+            [*start, *shell, sys.executable, "-c", code],
+            env=os.environ | step | path,
+            stdin=tty,
+        )
+    assert int(printed) == nodes
 
 
 @pytest.mark.parametrize(

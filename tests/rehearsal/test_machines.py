@@ -72,6 +72,15 @@ def test_nccl_cells_that_would_overflow_shared_memory_are_skipped(meet):
         assert set(skipped(plan(meet(cured)))) == pairs(RUNNERS, 8)
 
 
+def test_nccls_variables_do_not_make_up_for_small_shared_memory(meet, monkeypatch):
+    monkeypatch.setenv("NCCL_CUMEM_HOST_ENABLE", "1")
+    assert pairs(BY_NCCL, 4) <= set(skipped(plan(meet(MACHINES["rtx-4090"]))))
+    monkeypatch.setenv("NCCL_SHM_DISABLE", "1")
+    reasons = skipped(plan(meet(MACHINES["rtx-4090"])))
+    # Each rank's proxy then keeps its queue there, which is small only in MXNet's older NCCL.
+    assert ("torch-ddp", 4) in reasons and ("mxnet-nccl", 4) not in reasons
+
+
 def test_mig_slices_are_named_as_slices(meet):
     described = MACHINES["mig"]
     machine = meet(described)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 from collections.abc import Mapping
@@ -37,7 +38,7 @@ def nodes_from(
     A batch script's own shell is no step, and under `srun --pty` only one task has the terminal
     and runs this. Both are one node.
     """
-    tasks = 1 if "SLURM_PTY_PORT" in variables else int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    tasks = 1 if _in_pty_shell(variables) else int(variables.get("SLURM_STEP_NUM_TASKS", 1))
     if nnodes is None and tasks > 1:
         nnodes = tasks
         node_rank = int(variables["SLURM_PROCID"]) if node_rank is None else node_rank
@@ -59,6 +60,23 @@ def nodes_from(
     if interface:
         address_of(interface)
     return Nodes(nnodes, node_rank, master_addr, master_port or DEFAULT_PORT, interface)
+
+
+def _in_pty_shell(variables: Mapping[str, str]) -> bool:
+    """An srun started from that shell passes SLURM_PTY_PORT on, but not the terminal."""
+    started_by_srun = variables.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" not in variables or started_by_srun:
+        return False
+    # Slurm's own task keeps the terminal, even where this process has left it by setsid.
+    pids = os.getpid(), int(variables.get("SLURM_TASK_PID", os.getpid()))
+    return any(map(_has_terminal, pids))
+
+
+def _has_terminal(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).terminal() is not None
+    except psutil.Error:
+        return False
 
 
 def first_host(node_list: str) -> str:

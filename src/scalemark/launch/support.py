@@ -15,6 +15,8 @@ from scalemark.plan.cells import Cell, Row
 FEATURE_TITLES = {"dist": "distributed support", "nccl": "NCCL", "graphs": "CUDA graphs"}
 # For each rank that exchanges through host memory.
 NCCL_SHM_MB = 19
+# For each rank that uses sockets instead: its proxy's queue. MXNet has an older NCCL.
+NCCL_PROXY_SHM_MB = {"pytorch": 32, "gluon": 6}
 
 
 def row_for(cell: Cell, machine: Machine, train_samples: int | None = None) -> Row:
@@ -93,8 +95,7 @@ def _uncoupled(cell: Cell, runner: Runner, machine: Machine) -> Iterator[str]:
     one_each = runner.kind is LaunchKind.SERVERS and cell.workers == cell.devices
     if any(card.mig for card in cards) and (by_nccl or (len(cards) > 1 and not one_each)):
         yield "NCCL does not support MIG slices, and one process can use only one of them"
-    needed = NCCL_SHM_MB * len(cards)
-    if by_nccl and needed > machine.free_shm_mb and _nccl_needs_shm(cards, machine):
+    if by_nccl and (needed := _nccl_shm_mb(cards, runner, machine)) > machine.free_shm_mb:
         yield _too_little_shm("without peer access, NCCL needs about", needed, machine)
 
 
@@ -116,14 +117,20 @@ def _loader_shm_mb(cell: Cell) -> float:
     return samples * 3 * 4 * workload_named(cell.workload).family.image_size ** 2 / 2**20
 
 
-def _nccl_needs_shm(cards: Sequence[Gpu], machine: Machine) -> bool:
+def _nccl_shm_mb(cards: Sequence[Gpu], runner: Runner, machine: Machine) -> int:
+    """NCCL_CUMEM_HOST_ENABLE does not count. NCCL ignores it within one process, and wherever
+    get_mempolicy is forbidden, as it is in Docker.
+    """
+
     def is_on(name: str) -> bool:
         return machine.variables.get(name) == "1"
 
     uuids = {card.uuid for card in cards}
     apart = any(pair <= uuids for pair in machine.gpus.without_peer_access)
-    elsewhere = is_on("NCCL_SHM_DISABLE") or is_on("NCCL_CUMEM_HOST_ENABLE")
-    return len(cards) > 1 and (apart or is_on("NCCL_P2P_DISABLE")) and not elsewhere
+    if len(cards) < 2 or not (apart or is_on("NCCL_P2P_DISABLE")):
+        return 0
+    each = NCCL_PROXY_SHM_MB[runner.framework] if is_on("NCCL_SHM_DISABLE") else NCCL_SHM_MB
+    return each * len(cards)
 
 
 def _misfits(cell: Cell, train_samples: int | None) -> Iterator[str]:
