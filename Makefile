@@ -115,23 +115,17 @@ $(PINNED_ACTIONLINT): | $(READY)
 		scripts/install_actionlint.py $(ACTIONLINT_VERSION) $(@:/bin/actionlint=)
 
 # A GPU node often has no network, but has a Python that already holds all of these.
-NEEDED := charset_normalizer, cv2, filelock, jinja2, matplotlib, numpy, pandas, PIL, psutil, pynvml, rich, scipy, typer, \
-	torch, torchvision, hypothesis, pytest, pytest_benchmark, sklearn
-REQUIRE_GPU := import sys; from scalemark.machine.gpus import inventory; found = inventory(); \
-	found.gpus or sys.exit("make gpu-check needs an NVIDIA GPU: " + (found.fault or \
-	("CUDA_VISIBLE_DEVICES hides them all." if found.hidden else "this machine has none. Try make test.")))
+NEEDED := charset_normalizer cv2 filelock jinja2 matplotlib numpy pandas PIL psutil pynvml rich scipy typer \
+	torch torchvision pytest pytest_benchmark
+HAS_ALL := import sys; from importlib.util import find_spec; sys.exit(not all(map(find_spec, sys.argv[1:])))
 
-gpu-check: ## Run the GPU tests, a short sweep and the GPU speed lines; one card is enough
+gpu-check: ## Check every GPU path on one card, and leave results/gpu-check.txt to send us: [MINUTES=9]
 	@set -e; python=$(call quoted,PYTHON); \
-	if [ ! -d .venv ] && "$$python" -c 'import $(NEEDED)' 2>/dev/null; then \
-		export PYTHONPATH="$$PWD/src:$$PWD/runners$${PYTHONPATH:+:$$PYTHONPATH}"; \
-	else \
+	if [ -d .venv ] || ! "$$python" -c '$(HAS_ALL)' $(NEEDED); then \
 		$(SETUP); python=$(BIN)/python; \
 	fi; \
-	"$$python" -c '$(REQUIRE_GPU)'; \
-	"$$python" -m pytest -m gpu; \
-	"$$python" -m scalemark run gpu-check --device-type cuda --oversubscribe $(OPTIONS); \
-	"$$python" -m pytest $(SPEED) -m gpu
+	export PYTHONPATH="$$PWD/src:$$PWD/runners$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	exec "$$python" -m tests.gpu.driver $(call option,--minutes,MINUTES) $(OPTIONS)
 
 # Named apart, because `make -n` really runs any recipe that spells out $(MAKE).
 SETUP = $(MAKE) --silent --no-print-directory setup

@@ -138,14 +138,6 @@ def test_it_may_run_again_into_a_folder_that_holds_other_results(scalemark, tmp_
     assert (tmp_path / "out/run.json").read_text() == earlier
 
 
-@pytest.mark.gpu
-def test_gpu_runners_match_the_reference_on_a_shared_card(scalemark):
-    runners = ("--runner", "torch-ddp", "--runner", "torch-dp")
-    options = ("--device-type", "cuda", "--devices", "2", "--oversubscribe", "--json")
-    found = json.loads(scalemark("verify", *SMALL, *runners, *options).stdout)["checks"]
-    assert [check["status"] for check in found] == ["ok"] * 4
-
-
 @pytest.mark.thorough
 def test_compression_strays_by_about_its_rounding_and_still_averages(scalemark):
     runners = ("--runner", "torch-ddp", "--runner", "mxnet-device", "--devices", "2,")

@@ -50,7 +50,7 @@ def bench():
         "gluon": Framework(mxnet) if mxnet else Framework(obstacle=absent),
     }
     found = {name: probe(name, each, "cuda", cards) for name, each in located.items()}
-    assert not found["pytorch"].problem
+    assert not found["pytorch"].problem, found["pytorch"].problem
     machine = replace(machine, gpus=replace(machine.gpus, gpus=cards), frameworks=found)
     with open_bench(machine, print) as opened:
         yield opened
@@ -78,7 +78,7 @@ def launch(bench, tmp_path_factory):
             bench.use_data(cell, data)
         job = replace(bench.job(cell), recipe=recipe)
         outcome = bench.launch(cell, task, tmp_path_factory.mktemp("logs"), 120, job)
-        assert outcome.failure is None
+        assert outcome.failure is None, f"{outcome.failure}\n{outcome.failure.traceback}"
         return cell, outcome.results
 
     return run
@@ -126,7 +126,11 @@ def distance(one, other):
     return np.linalg.norm(one - other)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+def test_pytorch_can_use_the_card(bench):
+    assert "nccl" in bench.machine.frameworks["pytorch"].features
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp32", "fp16", "bf16"])
 def test_pytorch_trains_in_each_precision(train, precision):
     (rank,) = train("torch-ddp", bare=True, precision=precision)
     mode = "tf32" if precision == "tf32" else "ieee"
@@ -166,6 +170,27 @@ def test_ddp_over_nccl_trains_as_the_bare_model_does(train, cuda_graphs):
     (bare,) = train("torch-ddp", bare=True, precision="fp32")
     (rank,) = train("torch-ddp", cuda_graphs=cuda_graphs)
     assert rank.effective["wrapper"] == "DistributedDataParallel"
+    assert rank.effective["collectives"] == "nccl"
+    assert rank.loss == pytest.approx(bare.loss, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("runner", "precision"),
+    [("torch-zero", "fp32"), ("torch-fsdp", "fp32"), ("torch-fsdp", "fp16")],
+)
+def test_sharded_training_over_nccl_goes_as_the_bare_models_does(train, runner, precision):
+    (bare,) = train("torch-ddp", bare=True, precision="fp32")
+    (rank,) = train(runner, precision=precision)
+    assert rank.effective["collectives"] == "nccl"
+    assert rank.loss == pytest.approx(bare.loss, rel=0.05)
+
+
+@pytest.mark.parametrize("compress", ["fp16", "bf16"])
+def test_compressed_gradients_over_nccl_train_as_whole_ones_do(bench, train, compress):
+    if compress == "bf16" and not bench.machine.has_tf32:
+        pytest.skip("bf16 needs an Ampere or later GPU")
+    (bare,) = train("torch-ddp", bare=True, precision="fp32")
+    (rank,) = train("torch-ddp", compress=compress)
     assert rank.effective["collectives"] == "nccl"
     assert rank.loss == pytest.approx(bare.loss, rel=0.05)
 

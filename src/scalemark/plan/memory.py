@@ -11,7 +11,7 @@ from scalemark.plan.suite import Settings, Suite
 
 # The CUDA context, cuDNN's workspace, and the weights with their gradients and momentum.
 FIXED_MB = 2000
-# In float32, PyTorch keeps 82 MB of each sample for ResNet-50's backward pass, and 0.072 MB for
+# In float32, PyTorch keeps 82 MB of each sample for ResNet-50's backward pass, and 0.073 MB for
 # each layer of a CIFAR network. The rest is for gradients in flight and the allocator's waste.
 RESNET50_MB_PER_SAMPLE = 105
 CIFAR_MB_PER_SAMPLE_AND_LAYER = 0.095
