@@ -97,7 +97,8 @@ def rate_of(log, group):
 
 def test_the_rate_is_within_5_percent_or_the_import_is_refused():
     errors = {}
-    for seed in range(150):
+    # The last three have a clock of only a few whole seconds.
+    for seed in [*range(150), 2377, 3036, 7977]:
         log = random_log(random.Random(seed))
         for group in GROUPS if log.label == "perf " else [GROUPS[seed % 4]]:
             if rate := rate_of(log, group):

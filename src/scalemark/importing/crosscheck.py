@@ -161,8 +161,7 @@ def _check_coarse_clock(evidence: Evidence, unit: LogUnit, choices: list[int]) -
     every = [*own, *others.values(), others["rate"] / evidence.sizes.devices]
     fitting = [step for step in every if abs(step * steps - seconds) <= slack]
     is_unclear = bool(fitting) and max(fitting) > 1.05 * min(fitting)
-    is_unconfirmed = error > AGREE_WITHIN * seconds and not set(own) & set(fitting)
-    if not seconds or is_unclear or is_unconfirmed:
+    if error > CLOCK_ERROR * seconds or is_unclear:
         raise evidence.refusal(
             f"its figure has no unit, and its clock shows only {seconds:.0f} seconds, which is too "
             "short to confirm one. Give a log of a longer run, or write the unit beside the figure."
