@@ -40,7 +40,7 @@ def three_cards(monkeypatch):
 
 def test_cards_are_listed_with_their_cores_and_links(three_cards):
     found = gpus.inventory()
-    assert found.gpus[0] == gpus.Gpu("GPU-aa11", "A100", 40960, (8, 0), (0, 2))
+    assert found.gpus[0] == gpus.Gpu("GPU-aa11", "A100", 40960, (8, 0), (0, 2), index=0)
     assert found.gpus[2].near_cores == (64, 65)
     assert found.topology[0] == ["X", "NVLink", "SYS"]
     assert (found.driver, found.fault, found.hidden) == ("580.1", "", False)

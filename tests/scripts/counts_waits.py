@@ -32,7 +32,6 @@ class OnCard(nn.Parameter):
     device, is_cuda = torch.device("cuda", 0), True
 
 
-torch.cuda.is_current_stream_capturing = lambda: False
 torch.cuda.get_device_properties = lambda card: SimpleNamespace(uuid="card")
 torch.cuda.max_memory_allocated = lambda card: 2**20
 model = nn.Linear(12, 3)

@@ -1,4 +1,4 @@
-"""An ordinary Gluon loop: CONTEXTS BATCH_FOR_EACH."""
+"""An ordinary Gluon loop: CONTEXTS BATCH_FOR_EACH [VIEWS]."""
 
 import sys
 
@@ -7,6 +7,7 @@ from mxnet import autograd, gluon
 
 contexts = [mx.cpu(number) for number in range(int(sys.argv[1]))]
 batch = int(sys.argv[2]) * len(contexts)
+views = int(sys.argv[3]) if sys.argv[3:] else 1
 net = gluon.nn.HybridSequential()
 net.add(gluon.nn.Dense(16, activation="relu"), gluon.nn.Dense(3))
 net.initialize(ctx=contexts)
@@ -19,7 +20,7 @@ while True:
     for pair in loader:
         shares = zip(*(gluon.utils.split_and_load(part, contexts) for part in pair), strict=True)
         with autograd.record():
-            losses = [loss(net(inputs), labels) for inputs, labels in shares]
+            losses = [loss(net(inputs), labels) for inputs, labels in shares for _ in range(views)]
         autograd.backward(losses)
         trainer.step(batch)
     net(features).wait_to_read()

@@ -165,8 +165,9 @@ def test_a_script_too_short_for_the_usual_window_is_timed_over_half_of_it(script
     assert (scripts.folder / "starts").read_text().count("started") == 3
 
 
-def test_a_gluon_loop_is_counted_over_its_contexts(scripts, mxnet):
-    (row,) = scripts.rows(f"{mxnet.python} gluon_train.py {{devices}} 5")
+@pytest.mark.parametrize("views", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_gluon_loop_is_counted_over_its_contexts(scripts, mxnet, views):
+    (row,) = scripts.rows(f"{mxnet.python} gluon_train.py {{devices}} 5 {views}")
     assert sizes(row) == (2, 5, 1, 10) and row["optimizer"] == "Adam"
     assert launch_of(scripts)["ranks"][0]["samples"] == 60
 

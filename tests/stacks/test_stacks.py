@@ -1,4 +1,4 @@
-"""Scripts that use Transformers, Lightning and Accelerate work as they are, and leave nothing.
+"""Scripts that use Transformers, Lightning, Accelerate and DeepSpeed work, and leave nothing.
 
 STACKS_PYTHON names a Python that has those libraries.
 """
@@ -14,7 +14,7 @@ from tests.forbid import without
 
 PYTHON = os.environ.get("STACKS_PYTHON", "")
 pytestmark = pytest.mark.skipif(
-    not PYTHON, reason="set STACKS_PYTHON to a Python with transformers, accelerate and lightning"
+    not PYTHON, reason="set STACKS_PYTHON to a Python with the libraries of these scripts"
 )
 
 OPTIONS = {
@@ -90,6 +90,15 @@ def test_diagnose_gives_a_verdict(unchanged, name):
 def test_each_command_works_where_namespaces_are_forbidden(unchanged, scalemark, command, name):
     scalemark.prefix = without("namespaces")
     unchanged(command, f"python {name}")
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_deepspeeds_update_is_its_engines_step(unchanged, tmp_path, stage):
+    rows = unchanged("run", f"python with_deepspeed.py {stage}")["cells"]
+    assert [(row["global_batch"], row["accumulate"]) for row in rows] == [(8, 2), (16, 2)]
+    (path,) = tmp_path.glob("results/launches/*_2x*.json")
+    assert [rank["samples"] for rank in json.loads(path.read_text())["ranks"]] == [8 * 8] * 2
+    assert "skipped-updates" not in rows[1]["flags"]
 
 
 @pytest.mark.parametrize("fixed", [1, 2])

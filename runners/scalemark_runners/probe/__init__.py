@@ -14,7 +14,7 @@ from types import TracebackType
 
 from scalemark_runners import faults, load_errors
 from scalemark_runners.imports import after_import
-from scalemark_runners.probe import lightning
+from scalemark_runners.probe import deepspeed, lightning
 from scalemark_runners.protocol import Fault, script_fault_path, script_seen_path
 from scalemark_runners.protocol.files import write_json
 from scalemark_runners.protocol.scripts import BRIEFING, Briefing
@@ -39,6 +39,7 @@ def install() -> None:
     after_import("torch", watch_torch)
     after_import("mxnet", lambda: watch("gluon"))
     lightning.install()
+    deepspeed.restore_cards()
     usual = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:

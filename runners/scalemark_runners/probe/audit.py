@@ -20,6 +20,7 @@ from scalemark_runners.probe import gradients, patches, samples
 from scalemark_runners.probe.pytorch import PytorchWatcher, is_shard, parameters_of
 from scalemark_runners.probe.readings import Progress
 from scalemark_runners.probe.sites import users_line
+from scalemark_runners.probe.watcher import Fetch
 from scalemark_runners.protocol.scripts import Briefing, Habits, Health
 from scalemark_runners.pytorch import internals
 
@@ -89,7 +90,7 @@ class AuditWatcher(PytorchWatcher):
         progress = self._current = self._progress_of(batches)
         reading = progress.reading
         if self._repeat and self._repeat.batches and progress.dataset is self._trained().dataset:
-            self.note_fetch(reading.batch)
+            self.fetched(Fetch(reading.batch))
             return next(self._repeat.batches)
         made = self._updates - max(progress.opened_after, self._skipped_at_start)
         enough = made >= EPOCH_UPDATES and not self.step.fetches

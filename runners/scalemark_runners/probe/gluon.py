@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import time
 import zlib
 from collections import Counter
@@ -11,7 +12,14 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from scalemark_runners.probe.watcher import Watcher, arrays_in, leading_size
+from scalemark_runners.probe.watcher import (
+    Fetch,
+    Source,
+    Watcher,
+    arrays_in,
+    is_reshaped,
+    leading_size,
+)
 from scalemark_runners.protocol.scripts import Briefing, Member, Weights
 from scalemark_runners.threads import peak_resident_mb
 
@@ -44,12 +52,21 @@ class GluonWatcher(Watcher):
             place = number, str(arrays[0].context) if arrays else ""
             self._calls[place] += 1
             size = leading_size(arrays) * batch_first
+            if size != self.last_fetch.size:
+                self.step.reshaped |= is_reshaped(shapes_of(arrays), size, self.last_fetch)
             self.trained(number, size, self._calls[place], self.last_fetch)
         elif not self._usually_evaluates and self.step.evaluation_end is None:
             # The engine is still training. That must not be taken for evaluation.
             start = time.perf_counter()
             self.drain()
             self._drained_seconds = time.perf_counter() - start
+
+    def note_batch(self, batch: Any, source: Source) -> None:
+        self.step.began_epoch |= source.read_in is None
+        # A loader for a model that takes time first may give time steps as its items.
+        if all(kind[1] for kind in self._known.values() if kind):
+            arrays = list(arrays_in(batch, mx.nd.NDArray))
+            self.fetched(Fetch(leading_size(arrays), source, shapes_of(arrays)))
 
     def after(self) -> None:
         if self.line and not mx.autograd.is_recording():
@@ -73,6 +90,7 @@ class GluonWatcher(Watcher):
         store = trainers[0]._kvstore
         joined = store is not None and store.num_workers > 1
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        host = socket.gethostname()
         return Member(
             pid=os.getpid(),
             framework="mxnet",
@@ -81,7 +99,7 @@ class GluonWatcher(Watcher):
             ranks=store.num_workers if joined else 1,
             joined=joined,
             devices=[
-                visible[each.device_id] if each.device_type == "gpu" else "cpu"
+                f"{host}:{visible[each.device_id]}" if each.device_type == "gpu" else "cpu"
                 for each in trainers[0]._contexts
             ],
             optimizers=list(dict.fromkeys(type(each.optimizer).__name__ for each in trainers)),
@@ -111,6 +129,31 @@ class GluonWatcher(Watcher):
         return Weights([] if asynchronous else checksums, peak_resident_mb() if on_cpu else None)
 
 
+class WatchedBatches:
+    """One pass through a DataLoader."""
+
+    def __init__(self, loader: Any, batches: Any, watcher: GluonWatcher) -> None:
+        self._loader, self._batches, self._watcher = loader, batches, watcher
+        self._source = Source()
+
+    def __iter__(self) -> WatchedBatches:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        self._watcher.note_batch(batch, self._source)
+        return batch
+
+    next = __next__
+
+
+def shapes_of(arrays: list[Any]) -> list[tuple[int, ...]]:
+    return [each.shape for each in arrays if each.ndim]
+
+
 def watch(briefing: Briefing) -> None:
     watcher, inside = GluonWatcher(briefing), False
     call = mx.gluon.Block.__call__
@@ -134,6 +177,12 @@ def watch(briefing: Briefing) -> None:
 
         return step
 
+    batches_of = mx.gluon.data.DataLoader.__iter__
+
+    def watched_batches(loader: Any) -> WatchedBatches:
+        return WatchedBatches(loader, batches_of(loader), watcher)
+
+    mx.gluon.data.DataLoader.__iter__ = watched_batches
     mx.gluon.Block.__call__ = watched_call
     mx.gluon.Trainer.step = watched(mx.gluon.Trainer.step)
     mx.gluon.Trainer.update = watched(mx.gluon.Trainer.update)

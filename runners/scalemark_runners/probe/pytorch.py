@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -18,9 +18,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from scalemark_runners.probe import lightning, patches
+from scalemark_runners.probe import deepspeed, lightning, patches
+from scalemark_runners.probe.parallelism import Parallelism
 from scalemark_runners.probe.skipping import SkippedBatches
-from scalemark_runners.probe.watcher import Fetch, Watcher, arrays_in, leading_size
+from scalemark_runners.probe.watcher import (
+    Fetch,
+    Shape,
+    Source,
+    Watcher,
+    arrays_in,
+    is_reshaped,
+    leading_size,
+)
 from scalemark_runners.protocol import BrokenTraining, Defect, InputError, script_fault_path
 from scalemark_runners.protocol.scripts import MOST_SKIPPED, Briefing, Member, Weights
 from scalemark_runners.protocol.tasks import Anatomy
@@ -30,6 +39,7 @@ from scalemark_runners.threads import peak_resident_mb
 # Enough of a model's inputs or outputs to look at.
 MOST_TENSORS = 16
 CHUNK_BYTES = 1 << 22
+SOURCE = "_scalemark_source"
 IN_A_GRAPH = "the script captures its updates in a CUDA graph, where none can be seen"
 
 
@@ -40,7 +50,12 @@ class PytorchWatcher(Watcher):
         self.models: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         # For each: its number, and whether the first dimension of its input is the batch.
         self._known: dict[int, tuple[int, bool]] = {}
+        self._trained_models: set[int] = set()
         self.device: torch.device | None = None
+        # Where the passes are computed, if that is a GPU. The weights may be kept on the host.
+        self._computes_on: torch.device | None = None
+        self._parallelism = Parallelism()
+        deepspeed.watch_engines(self)
         self._depth = 0
         self._skips: Any = True
         self._skipped_batches = SkippedBatches()
@@ -59,6 +74,8 @@ class PytorchWatcher(Watcher):
 
     def after(self, model: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         """A pass counts as training once a backward pass goes through it."""
+        if is_capturing():
+            return
         if self.line and not (model.training and torch.is_grad_enabled()):
             self.step.evaluation_end = self.stamp()
         if not torch.is_grad_enabled():
@@ -69,24 +86,35 @@ class PytorchWatcher(Watcher):
                 self._give_up_on_skipping()
         number, batch_first = self._known[id(model)]
         size, fetch = size_of(args, kwargs) * batch_first, self.last_fetch
+        reshaped = size != fetch.size and is_reshaped(shapes_in((args, kwargs)), size, fetch)
         waiting = [self.on_backward(model, args, kwargs)]
 
         def reached(_: Any) -> None:
             if waiting:
                 waiting.pop()()
+                self.step.reshaped |= reshaped
+                self._trained_models.add(number)
                 self.trained(number, size, internals.current_backward(), fetch)
 
         for tensor in islice(arrays_in(output, torch.Tensor), MOST_TENSORS):
+            self._note_device(tensor)
             # Changing a view in place takes its own node out of the graph.
             for each in (tensor, internals.base_of(tensor)):
                 if each is not None and each.grad_fn is not None:
                     each.grad_fn.register_prehook(reached)
 
+    def _note_device(self, result: torch.Tensor) -> None:
+        if self.device is None and result.is_cuda:
+            self._computes_on = result.device
+
     def backward(self, loss: Any) -> None:
+        self.step.had_backward = True
+        self.learned_from(self.last_fetch)
         # Checkpointing calls this too, with activations.
         if isinstance(loss, (list, tuple)) and len(loss) == 1:
             (loss,) = loss
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._note_device(loss)
             self.step.loss = internals.local_part(loss).detach()
 
     def updated(self) -> None:
@@ -121,9 +149,12 @@ class PytorchWatcher(Watcher):
         if self.step.evaluation_end is not None:
             # Metrics and a checkpoint, between an evaluation and the next epoch, are part of it.
             self.step.evaluation_end = self.stamp()
+        self.asking(Source())
+        self.step.unwatched = {source: self.stamp() for source in self.step.unwatched}
         self.step.began_epoch = True
         # A loader whose workers persist uses one iterator for all its epochs.
         sizes_of(batches).clear()
+        vars(batches).pop(SOURCE, None)
 
     def pick(self, batches: Any, picking: Callable[[Any], Any]) -> Any:
         indices = picking(batches)
@@ -132,26 +163,29 @@ class PytorchWatcher(Watcher):
         return indices
 
     def fetch(self, batches: Any, fetching: Callable[[Any], Any]) -> Any:
+        source = source_of(batches)
+        self.asking(source)
         start = time.perf_counter()
         try:
             batch = fetching(batches)
         except StopIteration:
             self.step.ended_epoch = True
+            if self.last_fetch.without_grad:
+                # Training that follows with no loader is not on an evaluation's last batch.
+                self.last_fetch = Fetch(0)
             raise
         finally:
             self.step.wait_seconds += time.perf_counter() - start
         sizes = sizes_of(batches)
-        self.note_fetch(sizes.popleft() if sizes else size_of((batch,), {}))
+        size = sizes.popleft() if sizes else size_of((batch,), {})
+        self.fetched(Fetch(size, source, shapes_in(batch), not torch.is_grad_enabled()))
         self._last_loading = internals.workers_and_prefetch(batches)
         return batch
 
-    def note_fetch(self, size: int) -> None:
-        self.last_fetch = Fetch(size)
-        self.step.fetches.append(self.last_fetch)
-        self.beat()
-
     def enter_step(self, optimizer: Any, is_scaler: bool, has_closure: bool) -> None:
         """Optimizers may hold others, and a loss scaler holds one that it may not call."""
+        if is_capturing():
+            self.give_up(InputError(IN_A_GRAPH))
         self._depth += 1
 
     def leave_step(self, optimizer: Any, is_scaler: bool) -> None:
@@ -161,16 +195,15 @@ class PytorchWatcher(Watcher):
         if self._depth:
             return
         if self.device is None:
-            self.device = next(iter(parameters_of([optimizer]))).device
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self.give_up(InputError(IN_A_GRAPH))
+            held = next(iter(parameters_of([optimizer]))).device
+            self.device = held if held.type == "cuda" else self._computes_on or held
         skipped, self._skips = self._skips, True
         self.stepped(optimizer, skipped)
 
     def stamp(self) -> Any:
         if self.device is None or self.device.type != "cuda":
             return time.perf_counter()
-        if torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return None
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.device))
@@ -193,7 +226,8 @@ class PytorchWatcher(Watcher):
         for wrapper in self.parts(nn.DataParallel):
             if wrapper.device_ids:
                 return list(wrapper.device_ids)
-        return sorted({p.device.index for p in self.parameters() if p.is_cuda})
+        devices = {*(p.device for p in self.parameters()), self.device}
+        return sorted(device.index for device in devices if device and device.type == "cuda")
 
     def parameters(self) -> list[torch.Tensor]:
         return parameters_of(list(self.optimizers.values()))
@@ -208,6 +242,7 @@ class PytorchWatcher(Watcher):
         cards = [internals.card_name(card) for card in self._cards()]
         names = (type(getattr(each, "optim", each)).__name__ for each in self.optimizers.values())
         workers, prefetch = self._loading if self.models else self._last_loading
+        split = (engine.parallelism for engine in self._engines())
         return Member(
             pid=os.getpid(),
             framework="torch",
@@ -217,13 +252,26 @@ class PytorchWatcher(Watcher):
             joined=joined,
             devices=cards or ["cpu"],
             optimizers=list(dict.fromkeys(names)),
-            gradient_bytes=sum(p.numel() * p.element_size() for p in self.parameters()),
+            gradient_bytes=bytes_of(self.parameters()),
             threads=torch.get_num_threads(),
             cores=len(os.sched_getaffinity(0)),
             loader_workers=workers,
             prefetch=prefetch,
             library=library_in_use(),
+            parallelism=next(filter(None, split), "") or self._parallelism.kind(self.parameters()),
+            model_bytes=self._model_bytes(),
         )
+
+    def _engines(self) -> list[deepspeed.EngineOptimizer]:
+        optimizers = self.optimizers.values()
+        return [each for each in optimizers if isinstance(each, deepspeed.EngineOptimizer)]
+
+    def _model_bytes(self) -> int:
+        models = [
+            m for key, m in self.models.items() if self._known[key][0] in self._trained_models
+        ]
+        sharded = any(map(is_shard, self.parameters()))
+        return 0 if sharded else bytes_of(p for model in models for p in model.parameters())
 
     def note_buckets(self, wanted: bool) -> None:
         self._noting.close()
@@ -237,7 +285,7 @@ class PytorchWatcher(Watcher):
 
     def anatomy(self) -> Anatomy:
         assert self.device
-        if any(map(is_shard, self.parameters())):
+        if any(map(is_shard, self.parameters())) or any(e.is_zero for e in self._engines()):
             # Neither the whole gradient's size nor the traffic can be told from a shard.
             return Anatomy()
         size = self.describe().gradient_bytes
@@ -280,6 +328,16 @@ def library_in_use() -> str:
     return "lightning" if lightning.is_used() else "torch"
 
 
+def is_capturing() -> bool:
+    """A CUDA graph. Nothing is computed meanwhile, and a copy to the host would break it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def bytes_of(parameters: Iterable[torch.Tensor]) -> int:
+    # ZeRO's stage 3 leaves a parameter empty between its uses.
+    return sum(getattr(p, "ds_numel", p.numel()) * p.element_size() for p in parameters)
+
+
 def own_rank() -> int:
     joined = dist.is_available() and dist.is_initialized()
     return dist.get_rank() if joined else int(os.environ.get("RANK", 0))
@@ -292,12 +350,14 @@ def parameters_of(optimizers: list[Any]) -> list[torch.Tensor]:
 
 def is_shard(parameter: torch.Tensor) -> bool:
     marked = internals.is_dtensor(parameter) or internals.is_fsdp1_shard(parameter)
+    # ZeRO's stage 3, and DeepSpeed's experts, of which each rank has its own.
+    marked |= hasattr(parameter, "ds_tensor") or getattr(parameter, "allreduce", None) is False
     return marked or ("deepspeed" in sys.modules and not isinstance(parameter, nn.Parameter))
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
     """In chunks, so as not to add to the script's peak memory."""
-    flat = internals.local_part(tensor).detach().reshape(-1)
+    flat = internals.local_part(getattr(tensor, "ds_tensor", tensor)).detach().reshape(-1)
     return all(chunk.isfinite().all() for chunk in flat.split(CHUNK_BYTES))
 
 
@@ -311,6 +371,16 @@ def sizes_of(batches: Any) -> deque[int]:
     """Of the batches that were asked for and have not come yet."""
     sizes: deque[int] = vars(batches).setdefault("_scalemark_sizes", deque())
     return sizes
+
+
+def source_of(batches: Any) -> Source:
+    source: Source = vars(batches).get(SOURCE) or vars(batches).setdefault(SOURCE, Source())
+    return source
+
+
+def shapes_in(value: Any) -> list[Shape]:
+    tensors = islice(arrays_in(value, torch.Tensor), MOST_TENSORS)
+    return [each.shape for each in tensors if each.ndim and not each.is_nested]
 
 
 def size_of(args: Any, kwargs: Any) -> int:

@@ -63,7 +63,9 @@ class SkippedBatches:
 
     def _look_at(self, value: Any) -> None:
         is_number = type(value) is torch.Tensor and value.numel() == 1 and value.is_floating_point()
-        if is_number and self._counted_pass < self._passes and not _is_finite(value):
+        if not is_number or (value.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return
+        if self._counted_pass < self._passes and not _is_finite(value):
             self.count += 1
             self._counted_pass, self.line = self._passes, users_line()
 

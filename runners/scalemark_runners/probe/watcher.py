@@ -8,7 +8,7 @@ import os
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -30,9 +30,24 @@ NEVER_UPDATES = (
 )
 # An optimizer that rests for this many steps of the others is no longer the one to count by.
 RETIRED_AFTER = 64
+# More steps of one optimizer than this, with nothing between them, are not parts of one update.
+MOST_PARTS = 64
 DEEPEST = 4
 # A dict is told much sooner than a Mapping.
 SEQUENCES, MAPPINGS = (tuple, list), (dict, Mapping)
+
+Shape = Sequence[int]
+
+
+@dataclass(eq=False)
+class Source:
+    """One pass through a loader."""
+
+    # A backward pass has followed one of its batches.
+    trained: bool = False
+    # The number of the latest step that read it, and whether the step before did too.
+    read_in: int | None = None
+    regular: bool = False
 
 
 @dataclass
@@ -40,6 +55,10 @@ class Fetch:
     """A loader's batch, and what became of it before the next was fetched."""
 
     size: int
+    source: Source = field(default_factory=Source)
+    # Of the arrays in it.
+    shapes: Sequence[Shape] = ()
+    without_grad: bool = False
     used: bool = False
     trained: bool = False
 
@@ -51,7 +70,11 @@ class Pending:
     start: Any
     end: Any = None
     evaluation_end: Any = None
+    # Loaders whose batches went to no model that can be seen, and when the last was done with.
+    unwatched: dict[Source, Any] = field(default_factory=dict)
     calls: int = 0
+    had_backward: bool = False
+    reshaped: bool = False
     passes: list[tuple[int, int, int]] = field(default_factory=list)
     fetches: list[Fetch] = field(default_factory=list)
     wait_seconds: float = 0.0
@@ -80,6 +103,9 @@ class Watcher(ABC):
         self._steps: list[Pending] = []
         self._opened = 0.0, 0.0
         self._bad_losses = self._skipped = 0
+        # The lead's steps that have been taken for parts of the latest update.
+        self._parts = 0
+        self._shows_backward = self._trains_without_grad = False
 
     @abstractmethod
     def describe(self) -> Member: ...
@@ -114,8 +140,34 @@ class Watcher(ABC):
         self.last_fetch.used = True
         self.beat()
 
+    def asking(self, source: Source) -> None:
+        """The script wants a batch, so it is done with the last one.
+
+        A model inside a compiled function cannot be seen. Evaluation shows then as batches of a
+        loader that no backward pass ever follows: several in a row, or fetched under no_grad.
+        """
+        last, unwatched = self.last_fetch, self.step.unwatched
+        if last.used or last.source.trained or last.source.read_in != self._made:
+            return
+        in_a_row = source is last.source and not source.regular
+        without_grad = last.without_grad and not self._trains_without_grad
+        if in_a_row or without_grad or last.source in unwatched:
+            unwatched[last.source] = self.stamp()
+
+    def fetched(self, fetch: Fetch) -> None:
+        source = fetch.source
+        if source.read_in != self._made:
+            source.regular, source.read_in = source.read_in == self._made - 1, self._made
+        self.last_fetch = fetch
+        self.step.fetches.append(fetch)
+        self.beat()
+
+    def learned_from(self, fetch: Fetch) -> None:
+        fetch.source.trained, self._trains_without_grad = True, fetch.without_grad
+
     def trained(self, model: int, size: int, backward: int, fetch: Fetch) -> None:
-        fetch.trained = True
+        fetch.trained = self.step.had_backward = True
+        self.learned_from(fetch)
         self.step.passes.append((model, size, backward))
         if len(self.step.passes) > MOST_PASSES and backward != self.step.passes[0][2]:
             self.give_up(InputError(NEVER_UPDATES))
@@ -138,10 +190,24 @@ class Watcher(ABC):
         self._others += 1
         if self._lead is None or self._others > RETIRED_AFTER * len(self.optimizers):
             self._lead = optimizer
-        if optimizer is self._lead:
-            self._others = 0
-            self.step.skipped = skipped
-            self.updated()
+        if optimizer is not self._lead:
+            return
+        self._others = 0
+        if self._is_part_of_last_update():
+            self._parts += 1
+            return
+        if self._parts < MOST_PARTS:
+            self._parts, self._shows_backward = 0, self.step.had_backward
+        if not self.step.had_backward:
+            self.learned_from(self.last_fetch)
+        self.step.skipped = skipped
+        self.updated()
+
+    def _is_part_of_last_update(self) -> bool:
+        """As when an optimizer is stepped once for each group of parameters."""
+        step = self.step
+        idle = not (step.calls or step.had_backward or step.fetches)
+        return idle and self._shows_backward and self._parts < MOST_PARTS
 
     def updated(self) -> None:
         ended, self._left = self.step, self._left - 1
@@ -197,17 +263,21 @@ class Watcher(ABC):
         return self.describe()
 
     def _settled(self, step: Pending) -> Step:
-        kept = [fetch.size for fetch in step.fetches if fetch.trained or not fetch.used]
+        evaluated = {source: end for source, end in step.unwatched.items() if not source.trained}
+        kept = [f for f in step.fetches if f.trained or not (f.used or f.source in evaluated)]
+        ends = [end for end in (step.evaluation_end, *evaluated.values()) if end is not None]
         return Step(
             self.between(step.start, step.end),
-            0.0 if step.evaluation_end is None else self.between(step.start, step.evaluation_end),
+            max((self.between(step.start, end) for end in ends), default=0.0),
             step.calls - len(step.passes),
             step.passes,
-            kept,
+            [fetch.size for fetch in kept],
             len(kept) < len(step.fetches),
             step.wait_seconds,
             step.began_epoch,
             bool(step.skipped),
+            step.reshaped,
+            len({fetch.source for fetch in kept}),
         )
 
     def give_up(self, why: InputError) -> NoReturn:
@@ -227,6 +297,18 @@ def arrays_in(value: Any, kind: type, depth: int = DEEPEST) -> Iterator[Any]:
             ).values()
         for part in value:
             yield from arrays_in(part, kind, depth - 1)
+
+
+def is_reshaped(inputs: Sequence[Shape], size: int, fetch: Fetch) -> bool:
+    """Whether a model's `size` rows are other things than some of the batch's samples."""
+    if any(shape[0] == size for shape in fetch.shapes):
+        # The loader packed them so.
+        return True
+    rows = [shape[1:] for shape in inputs if shape[0] == size]
+    rows = [row for row in rows if row] or rows
+    if any(shape[1:] in rows for shape in fetch.shapes):
+        return False
+    return size == 1 or size > fetch.size or any(fetch.size in row for row in rows)
 
 
 def leading_size(arrays: Iterable[Any]) -> int:

@@ -63,6 +63,16 @@ class ScriptEnded(InputError):
         self.updates = updates
 
 
+class NotDataParallel(InputError):
+    LEAD = "not supported"
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"{self.LEAD}: {evidence}, so several ranks work on the same samples. scalemark "
+            "measures data parallelism: run the script with DDP, FSDP or ZeRO alone"
+        )
+
+
 class Defect(str, Enum):
     """Ways for a script to run with no error, and yet not train."""
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 # The environment variable that holds a probe's `Briefing`, as JSON.
 BRIEFING = "SCALEMARK_PROBE"
+# A copy of CUDA_VISIBLE_DEVICES, for the ranks of a launcher that overwrites it.
+CARDS = "SCALEMARK_CARDS"
 # How many times an experiment of `diagnose` goes through the batches that were kept.
 LAPS = 2
 # Updates in a row that may be skipped for numbers that are not finite. Loss scaling halves its
@@ -54,6 +56,10 @@ class Member:
     prefetch: int = 0
     # What sets up its ranks: "torch", "accelerate", "lightning" or "mxnet".
     library: str = "torch"
+    # "tensor", "pipeline" or "sequence", where it shares each batch with other ranks.
+    parallelism: str = ""
+    # Of the models that it trains. 0 where they are sharded, or were not seen.
+    model_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,10 @@ class Step:
     began_epoch: bool = False
     # Loss scaling left the update out.
     skipped: bool = False
+    # A model's input has rows that are not the loader's samples, such as tokens or time steps.
+    reshaped: bool = False
+    # How many loaders gave the batches in `fetched`.
+    loaders: int = 1
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from scalemark_runners.protocol.tasks import Diagnose, Experiments
 from scalemark_runners.script import counting
 from scalemark_runners.script.ensemble import Ensemble, conduct
 from scalemark_runners.script.experiments import Lab
-from scalemark_runners.script.measure import Record
+from scalemark_runners.script.measure import Record, told_batch
 from scalemark_runners.script.validation import check_connected, check_finite
 
 # What a script that ends early must have got through.
@@ -49,7 +49,7 @@ def _diagnose(job: Job, task: Diagnose, ensemble: Ensemble) -> list[Experiments]
     check_finite(ensemble)
     members = ensemble.describe()
     method = counting.method_for(record.steps) or counting.told(
-        record.steps, members, job.per_device_batch, job.knobs["accumulate"]
+        record.steps, members, told_batch(job, record), job.knobs["accumulate"]
     )
     lab, done = Lab(ensemble, members, task, warmup), 0
     try:

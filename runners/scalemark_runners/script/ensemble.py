@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from scalemark_runners import pulse
-from scalemark_runners.protocol import BrokenTraining, Defect, InputError, Job
+from scalemark_runners.protocol import BrokenTraining, Defect, InputError, Job, NotDataParallel
 from scalemark_runners.protocol.files import decode
 from scalemark_runners.protocol.lines import Line, Listener, join
 from scalemark_runners.protocol.scripts import Briefing, Member, Stretch
@@ -217,6 +217,18 @@ class Ensemble:
             line.send("done")
 
 
+def check_data_parallel(members: Sequence[Member]) -> None:
+    """Ranks that share a batch would count it once each, and rightly hold different weights."""
+    if kind := next((member.parallelism for member in members if member.parallelism), ""):
+        raise NotDataParallel(f"the script uses {kind} parallelism")
+    if not all(member.joined and member.model_bytes for member in members):
+        return
+    models = {member.model_bytes for member in members}
+    gradients = {member.gradient_bytes for member in members}
+    if len(models) > 1 and len(gradients) > 1:
+        raise NotDataParallel("the ranks train different models, as in pipeline parallelism")
+
+
 def conduct(
     job: Job, purpose: str, work: Callable[[Ensemble], list[T]], folder: str = ""
 ) -> list[T]:
@@ -240,6 +252,7 @@ def conduct(
             return []
         ensemble = Ensemble(job, copies, port)
         ensemble.gather()
+        check_data_parallel([rank.member for rank in ensemble.ranks])
         results = work(ensemble)
         ensemble.dismiss()
         return results

@@ -19,9 +19,16 @@ from scalemark_runners.script.validation import check_connected, check_finite
 
 # As a share of the step.
 STARVED = 0.2
+BATCH_PLACEHOLDERS = "{per_device_batch}", "{global_batch}"
 UNCOUNTABLE = (
     "the script's samples cannot be counted: it uses no DataLoader, and its model's input does "
     "not start with the batch. Give the batch with --per-device-batch"
+)
+FIND_THE_CHANGE = "Look for a slice, a filter or a join of batches before the model"
+SEE_MORE_BATCHES = "Raise --steps, so that the window holds several batches"
+OR_TELL = (
+    "Or give the samples to count for each pass with --per-device-batch, and leave the batch's "
+    "placeholder out of the command"
 )
 
 
@@ -31,9 +38,21 @@ class Record:
     def __init__(self, ensemble: Ensemble) -> None:
         self._ensemble = ensemble
         self.steps: list[list[Step]] = [[] for _ in ensemble.ranks]
+        self.updates_per_step = 1
+
+    def merge(self, updates: int) -> None:
+        """Start again, with so many updates in each step."""
+        self.steps, self.updates_per_step = [[] for _ in self.steps], updates
+
+    def _merged(self, stretch: Stretch) -> Stretch:
+        steps, size = stretch.steps, self.updates_per_step
+        starts = range(0, len(steps), size)
+        return replace(stretch, steps=[counting.merged(steps[at : at + size]) for at in starts])
 
     def train(self, count: int, patience: float | None = None) -> list[Stretch]:
-        stretches = self._ensemble.train(count, patience)
+        stretches = self._ensemble.train(count * self.updates_per_step, patience)
+        if self.updates_per_step > 1:
+            stretches = list(map(self._merged, stretches))
         for own, stretch in zip(self.steps, stretches, strict=True):
             own += stretch.steps
         return stretches
@@ -61,9 +80,18 @@ def run(job: Job, task: Measure) -> list[RankResult]:
 def method_of(job: Job, record: Record, members: list[Member]) -> counting.Method:
     if method := counting.method_for(record.steps):
         return method
-    if not job.per_device_batch:
-        raise InputError(UNCOUNTABLE)
-    return counting.told(record.steps, members, job.per_device_batch, job.knobs["accumulate"])
+    if batch := told_batch(job, record):
+        return counting.told(record.steps, members, batch, job.knobs["accumulate"])
+    if why := counting.disagreement(record.steps):
+        remedy = FIND_THE_CHANGE if counting.updates_per_batch(record.steps) else SEE_MORE_BATCHES
+        raise InputError(f"the script's samples cannot be counted: {why}. {remedy}. {OR_TELL}")
+    raise InputError(UNCOUNTABLE)
+
+
+def told_batch(job: Job, record: Record) -> int:
+    """One that fills a place in the command is the loader's, so it settles no disagreement."""
+    in_command = any(place in job.model.name for place in BATCH_PLACEHOLDERS)
+    return 0 if in_command and counting.disagreement(record.steps) else job.per_device_batch
 
 
 def _measure(job: Job, timing: Timing, ensemble: Ensemble) -> list[RankResult]:
@@ -75,6 +103,10 @@ def _measure(job: Job, timing: Timing, ensemble: Ensemble) -> list[RankResult]:
     check_finite(ensemble)
     count = loop.steps_for(warmup, timing)
     stretches = record.train(count)
+    if (updates := counting.updates_per_batch(record.steps) or 1) > 1:
+        record.merge(updates)
+        count = max(timing.steps, count // updates)
+        stretches = record.train(count)
     members, weights = ensemble.describe(), ensemble.ask(Weights, "weights")
     anatomies = ensemble.ask(Anatomy, "anatomy")
     # A script that ends on a skipped update has still trained through the window.
@@ -118,6 +150,7 @@ def _measure(job: Job, timing: Timing, ensemble: Ensemble) -> list[RankResult]:
                     "cores": member.cores,
                     "loader_workers": member.loader_workers,
                     "gradient_bytes": member.gradient_bytes,
+                    "updates_per_batch": record.updates_per_step,
                     "evaluations": sum(evaluated),
                     "skipped_updates": sum(step.skipped for step in stretch.steps),
                 },

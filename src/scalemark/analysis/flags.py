@@ -84,6 +84,11 @@ EVALUATED = Flag("evaluated", "The script evaluated while it was timed. That tim
 SKIPPED_UPDATES = Flag(
     "skipped-updates", "Loss scaling skipped some updates. Their samples and time are counted."
 )
+REPEATED_BATCH = Flag(
+    "repeated-batch",
+    "The script makes several updates from each batch. They are one step, and each sample is "
+    "counted once.",
+)
 ASYNCHRONOUS = Flag(
     "asynchronous",
     "dist-async is not the same training: each worker's gradient is applied alone, and late.",
@@ -133,6 +138,8 @@ def flags_of(
         yield EVALUATED
     if any(each.get("skipped_updates") for each in facts):
         yield SKIPPED_UPDATES
+    if any(each.get("updates_per_batch", 1) != 1 for each in facts):
+        yield REPEATED_BATCH
     if cell.compress and cell.devices > 1:
         yield COMPRESSED
     # One device is the baseline, which has no store. An imported runner may be unknown.

@@ -38,7 +38,8 @@ TOLD_BATCH = Flag(
 )
 LOADER_BATCH = Flag(
     "loader-batch",
-    "Samples were counted as the DataLoader's items, since no model was seen to take as many.",
+    "A sample is one item of the DataLoader. The model takes it as several views or as rows of "
+    "another kind, or is called where it cannot be seen.",
 )
 
 Truth = tuple[Cell, list[Flag]]

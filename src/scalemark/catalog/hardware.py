@@ -34,6 +34,8 @@ class Gpu:
     mig: bool = False
     # It admits one process at a time.
     exclusive: bool = False
+    # CUDA's number for it, in the order of the PCI bus. MIG anywhere leaves only the UUID sure.
+    index: int | None = None
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ class Placement:
     cores: tuple[int, ...]
     # For each of this node's parameter servers.
     server_cores: list[tuple[int, ...]]
+    # The same cards by `Gpu.index`.
+    gpu_indices: tuple[int | None, ...] = ()
 
 
 def place(cell: Cell, machine: Machine) -> Placement:
@@ -55,7 +57,8 @@ def place(cell: Cell, machine: Machine) -> Placement:
     # With too few cores to go round, a process may use any that the quota allows.
     shares = [share or machine.cores[: machine.core_budget] for share in shares]
     seats = [_seat(cell, group, share) for group, share in zip(groups, shares, strict=False)]
-    return Placement(seats, [card.uuid for card in cards], machine.cores, shares[len(groups) :])
+    uuids, indices = [card.uuid for card in cards], tuple(card.index for card in cards)
+    return Placement(seats, uuids, machine.cores, shares[len(groups) :], indices)
 
 
 def _deal(

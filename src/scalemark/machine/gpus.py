@@ -56,6 +56,8 @@ def _survey(visible: str | None, root: Path) -> Inventory:
     if not any(pieces):
         cause = "the cards are in MIG mode, and have no slices"
         return _unusable(cause, "Create some, or turn MIG off.", driver)
+    if all(each == [card] for card, each in zip(cards, pieces, strict=True)):
+        pieces = [[(replace(gpu, index=n), handle)] for n, (gpu, handle) in enumerate(cards)]
     if visible is None:
         cards = [piece for each in pieces for piece in each]
     else:

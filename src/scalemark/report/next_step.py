@@ -12,7 +12,7 @@ from scalemark.catalog.secrets import MASK
 from scalemark.catalog.workloads import OWN, SYNTHETIC, Script
 from scalemark.plan.cells import Cell
 from scalemark.report.summary import Series, ranking_of
-from scalemark_runners.protocol import ScriptEnded
+from scalemark_runners.protocol import NotDataParallel, ScriptEnded
 
 # The run's own options; see `Manifest.options`.
 Options = Mapping[str, Sequence[str]]
@@ -29,7 +29,7 @@ def next_step(
     """What to do, and the command or the options that do it."""
     own = [result for result in results if not result.imported]
     if failed := next((result for result in own if result.status == "failed"), None):
-        if ScriptEnded.LEAD in failed.reason:
+        if ScriptEnded.LEAD in failed.reason or f"{NotDataParallel.LEAD}:" in failed.reason:
             return None
         return (
             _audit(failed.cell, options) if failed.cell.is_script else _doctor(failed.cell, options)

@@ -11,9 +11,11 @@ from pathlib import Path
 from scalemark.catalog.workloads import Script, workload_named
 from scalemark.launch.child import Order
 from scalemark.launch.orders import Crew
+from scalemark.launch.placement import Placement
 from scalemark.plan import accelerate
 from scalemark.plan.cells import Cell
 from scalemark_runners.protocol import Command
+from scalemark_runners.protocol.scripts import CARDS
 
 TAKES_SOCKET = True
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -39,7 +41,7 @@ def orders(crew: Crew) -> list[Order]:
     defaults |= {"GLOO_SOCKET_IFNAME": meeting.interface}
     defaults |= {"NCCL_SOCKET_IFNAME": f"={meeting.interface}"}
     defaults |= _for_libraries(cell)
-    variables = defaults | variables | {"CUDA_VISIBLE_DEVICES": ",".join(crew.placement.gpu_uuids)}
+    variables = defaults | variables | _cards(crew.placement)
     copies = [{}] if script.starts_ranks else [_as_torchrun(crew, n) for n in range(len(seats))]
     seat = replace(
         seats[0],
@@ -59,6 +61,13 @@ def _script(cell: Cell) -> Script:
     script = workload_named(cell.workload)
     assert isinstance(script, Script)
     return script
+
+
+def _cards(placement: Placement) -> dict[str, str]:
+    """By number where that is sure, since DeepSpeed and many scripts read the list with int()."""
+    names = placement.gpu_uuids if None in placement.gpu_indices else placement.gpu_indices
+    visible = ",".join(map(str, names))
+    return {"CUDA_VISIBLE_DEVICES": visible, CARDS: visible, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _for_libraries(cell: Cell) -> dict[str, str]:

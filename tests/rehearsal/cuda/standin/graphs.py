@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from standin import cards
 
 aten = torch.ops.aten
+capturing = []
 
 
 def tensors_in(tree):
@@ -62,7 +63,11 @@ class Graph:
 @contextmanager
 def capture(graph, stream=None, capture_error_mode="global"):
     with cards.on_stream(stream or cards.Stream()), Recorder() as recorder:
-        yield
+        capturing.append(graph)
+        try:
+            yield
+        finally:
+            capturing.pop()
     for tensor, before in reversed(recorder.overwritten):
         tensor.copy_(before)
     graph.calls = recorder.calls
@@ -70,3 +75,4 @@ def capture(graph, stream=None, capture_error_mode="global"):
 
 def install():
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, capture
+    torch.cuda.is_current_stream_capturing = lambda: bool(capturing)
