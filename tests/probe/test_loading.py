@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from scalemark_runners import load_errors
+from scalemark_runners import load_errors, probe
 from scalemark_runners.protocol import STARTUP
 
 PACKAGE = STARTUP.parent
@@ -77,6 +77,20 @@ def test_the_cause_is_shown_though_a_wrapper_hides_it(scalemark):
     (scalemark.folder / "train.sh").write_text(f"{sys.executable} train.py 2>/dev/null; true")
     done = scalemark("audit", "--script", "sh train.sh", "--device-type", "cpu", status=1)
     assert "PyTorch 2.1 or later" in " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("file", "code", "ours"),
+    [
+        (PACKAGE / "probe" / "audit.py", "[][0]", True),
+        (PACKAGE / "probe" / "patches.py", "original = len; original()", False),
+        ("train.py", "[][0]", False),
+    ],
+)
+def test_an_error_in_the_running_probe_is_not_blamed_on_the_script(file, code, ours):
+    with pytest.raises((IndexError, TypeError)) as raised:
+        exec(compile(code, file, "exec"), {})
+    assert ("fault in scalemark" in probe._fault_of(raised.value).message) == ours
 
 
 def nodes_of(*patterns):

@@ -238,6 +238,8 @@ class Audit(Task[Evidence]):
     repeat_batch: int | None = None
     # Only make this many updates, with no epoch cut, to see whether the script fails by itself.
     plain_updates: int = 0
+    # And this many more if they are quick, to reach the ends of the epochs that were cut.
+    further_updates: int = 0
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from scalemark_runners.script.validation import check_connected, check_finite
 LEAST_UPDATES, MOST_UPDATES = 4, 20
 # With two epochs seen, it waits no longer than this for an evaluation.
 EVALUATION_SECONDS = 10
+# To reach an epoch's real end, where the script stopped after a cut one.
+WHOLE_EPOCHS_SECONDS = 60
 # A step hangs if no rank gives a sign of life for this long, and this many times the slowest step.
 HANG_SECONDS, HANG_FACTOR = 20, 20
 # Loss scaling may spoil the first few tries.
@@ -28,7 +30,7 @@ COMPARISONS, MOST_TRIES = 2, 12
 
 def run(job: Job, task: Audit) -> list[Evidence]:
     if task.plain_updates:
-        return conduct(job, "measure", partial(_train_plainly, task.plain_updates))
+        return conduct(job, "measure", partial(_train_plainly, task))
     return conduct(job, "audit", partial(_audit, task), task.folder)
 
 
@@ -37,11 +39,13 @@ def readings_of(rank: Rank) -> list[Reading]:
     return [decode(Reading, latest[number]) for number in sorted(latest)]
 
 
-def _train_plainly(updates: int, ensemble: Ensemble) -> list[Evidence]:
-    slowest = 0.0
+def _train_plainly(task: Audit, ensemble: Ensemble) -> list[Evidence]:
+    slowest, deadline = 0.0, time.monotonic() + WHOLE_EPOCHS_SECONDS
     try:
         with suppress(ScriptEnded):
-            for _ in range(updates):
+            for done in range(task.plain_updates + task.further_updates):
+                if done >= task.plain_updates and time.monotonic() > deadline:
+                    break
                 slowest = max(slowest, ensemble.train(1, _patience(slowest))[0].seconds)
     except TimeoutError:
         raise InputError(f"the script hung after update {ensemble.updates:,}") from None

@@ -79,7 +79,10 @@ def _watch(
     report = audit_of(case, many.workload, notices)
     if first.results[0].failed and not report.complaints:
         # It may have stopped only because the audit cut its epochs short.
-        _raise_failure(launch(many, Audit("", plain_updates=first.results[0].updates + 1)))
+        stopped = first.results[0]
+        further = sum(each.batches or 0 for each in stopped.readings if each.trained and each.cut)
+        again = Audit("", plain_updates=stopped.updates + 1, further_updates=further)
+        _raise_failure(launch(many, again))
     return report
 
 
