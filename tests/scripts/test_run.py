@@ -169,7 +169,9 @@ def test_a_script_too_short_for_the_usual_window_is_timed_over_half_of_it(script
 def test_a_gluon_loop_is_counted_over_its_contexts(scripts, mxnet, views):
     (row,) = scripts.rows(f"{mxnet.python} gluon_train.py {{devices}} 5 {views}")
     assert sizes(row) == (2, 5, 1, 10) and row["optimizer"] == "Adam"
-    assert launch_of(scripts)["ranks"][0]["samples"] == 60
+    (rank,) = launch_of(scripts)["ranks"]
+    # Where the loader is counted, the two steps that hold an evaluation are left out.
+    assert (len(rank["step_seconds"]), rank["samples"]) == ((6, 60) if views == 1 else (4, 40))
 
 
 def test_ranks_listen_on_loopback_and_go_with_a_killed_manager(scripts):
