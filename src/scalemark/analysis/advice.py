@@ -176,9 +176,10 @@ def _communication(found: Waterfall, cell: Cell) -> Advice:
         lead += f" That includes {whose} own collectives, which may be most of it."
     if cell.is_script:
         return Advice(
-            f"{lead} Send less, with a DDP communication hook such as bf16_compress_hook, and "
+            f"{lead} Send less, with DDP's bf16_compress_hook or FSDP's mixed precision, and "
             f"check the accuracy. Or exchange less often: accumulate {times} times as many batches "
-            f"under no_sync(), with {rate} and warm-up. Or use a faster link."
+            "under no_sync() (set_requires_gradient_sync(False) with fully_shard), "
+            f"with {rate} and warm-up. Or use a faster link."
         )
     flags = {"accumulate": cell.accumulate * times}
     if cell.scaling == "strong":
