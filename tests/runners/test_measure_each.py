@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +7,7 @@ from scalemark.launch.bench import open_bench
 from scalemark.machine.survey import survey
 from scalemark.plan.cells import Cell
 from scalemark_runners.protocol.tasks import Measure, MeasureEach, Timing
+from tests.runners.scripts import Scripted
 
 TIMING = Timing(steps=2, warmup=1)
 
@@ -32,3 +34,16 @@ def test_a_later_trial_of_a_launch_trains_as_it_does_alone(mxnet, tmp_path, runn
         return sorted((rank.rank, rank.samples, rank.digests, rank.loss) for rank in ranks)
 
     assert facts(second for _, second in shared.results) == facts(alone.results)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("runner", ["torch-ddp", "torch-zero", "torch-fsdp", "mxnet-device"])
+def test_a_trial_leaves_no_array_for_the_next(mxnet, tmp_path, runner):
+    cell = Cell("resnet8-cifar10", runner, "", "cpu", 2, 2, 4, oversubscribed=True)
+    task = Scripted(str(Path(__file__).with_name("leftovers.py")))
+    with open_bench(survey("cpu"), print) as bench:
+        bench.find_frameworks([cell], None)
+        outcome = bench.launch(cell, task, tmp_path, 300)
+    assert not outcome.failure
+    # PyTorch caches FSDP's device mesh, which has its ranks in a tensor on the host.
+    assert max(outcome.results) <= (1 if runner == "torch-fsdp" else 0)

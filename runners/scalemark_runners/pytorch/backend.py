@@ -21,6 +21,9 @@ from scalemark_runners.pytorch.strategies import strategy_of
 from scalemark_runners.pytorch.trainer import PytorchTrainer
 from scalemark_runners.pytorch.workloads import workload_of
 
+# A sharded model becomes garbage only once the first collection has freed what held it.
+MOST_COLLECTIONS = 5
+
 
 class PytorchBackend:
     asynchronous = False
@@ -106,7 +109,9 @@ class PytorchBackend:
             torch.cuda.reset_peak_memory_stats(gpu)
 
     def free_memory(self) -> None:
-        gc.collect()
+        for _ in range(MOST_COLLECTIONS):
+            if not gc.collect():
+                break
         self.drain()
         if self._gpus:
             # Each thread that has used a card has one, and replicas have their own threads.
