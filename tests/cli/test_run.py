@@ -208,6 +208,7 @@ def test_no_option_is_dropped_in_silence(scalemark, arguments, kept, notice):
     assert all(cell.items() >= kept.items() for cell in json.loads(done.stdout)["cells"])
 
 
+@pytest.mark.thorough
 def test_pytorch_runs_in_the_python_that_is_named(scalemark, tmp_path):
     theirs = tmp_path / "their python"
     theirs.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec {sys.executable} "$@"\n')

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import time
 from dataclasses import replace
@@ -8,6 +9,7 @@ import pytest
 from scalemark.analysis.equivalence import judge
 from scalemark.catalog.runners import RUNNERS
 from scalemark_runners.protocol.tasks import RankErrors
+from tests.conftest import ROOT
 
 SMALL = ("--workload", "resnet8-cifar10")
 
@@ -131,8 +133,9 @@ def test_the_tolerance_is_the_runners_own():
 def test_it_may_run_again_into_a_folder_that_holds_other_results(scalemark, tmp_path):
     (tmp_path / "out").mkdir()
     earlier = '{"format_version": 1}'
-    for name in ("run.json", "diagnose.json", "verify.json"):
+    for name in ("run.json", "diagnose.json"):
         (tmp_path / "out" / name).write_text(earlier)
+    shutil.copy(ROOT / "tests/stored/format-1-extras/verify.json", tmp_path / "out")
     found = checks(scalemark, *SMALL, "--runner", "torch-dp", "--out", "out", status=1)
     assert json.loads((tmp_path / "out/verify.json").read_text())["checks"] == found
     assert (tmp_path / "out/run.json").read_text() == earlier

@@ -59,6 +59,7 @@ def test_the_planted_faults_are_the_only_findings(scripts, words):
     assert {*planted, *report["passed"], *report["unchecked"]} == set(CHECKS)
 
 
+@pytest.mark.thorough
 def test_a_short_audit_keeps_an_older_checkpoint_and_owns_up_to_what_it_missed(scripts):
     (scripts.folder / "best.pt").write_text("a week of training")
     report = scripts("audit", "python train.py checkpoints --out best.pt --epochs 1")

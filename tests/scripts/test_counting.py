@@ -107,6 +107,7 @@ def test_six_steps_are_six_batches(scripts, way):
     assert ("repeated-batch" in row["flags"]) == (way == "three-updates")
 
 
+@pytest.mark.thorough
 def test_validation_in_a_compiled_function_is_not_training(scripts):
     row, rank = timed(scripts, "compiled")
     assert rank["samples"] == 8 * len(rank["step_seconds"]) and "evaluated" in row["flags"]

@@ -66,7 +66,7 @@ def test_a_script_that_splits_its_batch_is_shown_as_strong_scaling(scripts):
         pytest.param(
             "two-views --spawn {devices} --out {scratch}", (2, 8, 1, 16), marks=pytest.mark.thorough
         ),
-        ("compile", (2, 8, 1, 16)),
+        pytest.param("compile", (2, 8, 1, 16), marks=pytest.mark.thorough),
     ],
 )
 def test_each_sample_is_counted_once(scripts, words, expected):
