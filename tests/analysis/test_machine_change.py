@@ -41,6 +41,14 @@ def test_a_changed_machine_passes_and_hides_no_slower_code(machine):
     assert not compare(on_cpu(), on_cpu(SLOWER, machine), Policy()).passed
 
 
+@pytest.mark.parametrize(("code", "passes"), [(1, True), (SLOWER, False)])
+def test_under_a_neighbour_the_cells_on_one_core_tell_the_code_from_the_machine(code, passes):
+    # As measured: two ranks that wait for each other lose 35%, and the reference only 20%.
+    busy = on_cpu(code, (1, 0.65))
+    night = with_reference(busy, lambda one: SWINGS[one.repeat] * (1, 0.8)[len(one.ranks) - 1])
+    assert compare(on_cpu(), night, Policy()).passed == passes
+
+
 def test_slower_code_regresses_where_the_reference_is_unchanged():
     assert len(compare(on_cpu(), on_cpu(SLOWER), Policy()).regressed) == 4
 

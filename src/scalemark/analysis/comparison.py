@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from statistics import median
 from typing import Any
 
 from scalemark.analysis import comparability, significance
@@ -115,6 +116,7 @@ def compare(base: Run, new: Run, policy: Policy) -> Comparison:
     matches = _matches(results_of(base), results_of(new))
     settled = [_settle(old, now, obstacles, policy) for old, now in matches]
     pairs = _corrected_alike([item for item in settled if isinstance(item, Pair)])
+    pairs = _with_contention(pairs)
     testable = [pair for pair in pairs if pair.sides.base.freedom and pair.sides.new.freedom]
     corrected = {pair.trials: pair.corrected for pair in testable}
     machine = {pair.trials: pair.machine for pair in testable}
@@ -210,6 +212,17 @@ def _corrected_alike(pairs: list[Pair]) -> list[Pair]:
         pair
         if pair.corrected is pair.sides
         else replace(pair, machine=unknown, corrected=pair.sides)
+        for pair in pairs
+    ]
+
+
+def _with_contention(pairs: list[Pair]) -> list[Pair]:
+    credits = [pair.machine.credit for pair in pairs if pair.cell.devices == 1]
+    one_core = median(credits or [0])
+    return [
+        replace(pair, machine=pair.machine.with_contention(one_core))
+        if pair.cell.devices > 1
+        else pair
         for pair in pairs
     ]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from scalemark.analysis.shifts import Sample
@@ -31,11 +31,25 @@ class MachineChange:
     may_have_gained: float = 0.0
     # Why nothing is known of the machine, if that is so.
     unknown: str = ""
+    # How far the trial may differ from the others because it does not follow the reference.
+    mismatch: float = 0.0
+    # How much more the reference changed on the trial's cores than on one.
+    contention: float = 0.0
 
-    @property
-    def mismatch(self) -> float:
-        """How far trials that the machine changed alike may still differ."""
-        return MISMATCH * abs(self.credit)
+    def with_contention(self, one_core: float) -> MachineChange:
+        """For a trial on several cores, given the credit on one.
+
+        A neighbour leaves one core alone, and takes a share of several. Ranks that wait for
+        each other at every step can lose twice as much to that as the reference does.
+        """
+        extra = abs(self.credit - one_core)
+        return replace(
+            self,
+            may_have_lost=self.may_have_lost + extra,
+            may_have_gained=self.may_have_gained + extra,
+            mismatch=self.mismatch + extra,
+            contention=extra,
+        )
 
 
 def machine_change(cell: Cell, base: Sequence[Launch], new: Sequence[Launch]) -> MachineChange:
@@ -50,8 +64,8 @@ def machine_change(cell: Cell, base: Sequence[Launch], new: Sequence[Launch]) ->
     # A cell that mostly waits need not follow the reference at all.
     beyond, short = MISMATCH * abs(shown), abs(shown)
     if shown < 0:
-        return MachineChange(shown, may_have_lost=beyond, may_have_gained=short)
-    return MachineChange(shown, may_have_lost=short, may_have_gained=beyond)
+        return MachineChange(shown, may_have_lost=beyond, may_have_gained=short, mismatch=beyond)
+    return MachineChange(shown, may_have_lost=short, may_have_gained=beyond, mismatch=beyond)
 
 
 def _on_gpus(host: float, base: Sequence[Launch], new: Sequence[Launch]) -> MachineChange:

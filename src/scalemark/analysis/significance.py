@@ -22,6 +22,8 @@ DRIFT_PER_SPREAD = 1.5
 RATIO_DRIFT_SHARE, MOST_RATIO_DRIFT = 0.2, 0.05
 # How far past the threshold a whole heat may fall, unexplained, and still pass as noise.
 UNEXPLAINED_MARGIN = 0.02
+# Above this, a neighbour took a share of a trial's cores in one of the runs.
+MOST_CONTENTION = 0.1
 # A test that cannot tell this from no change has not judged its cell.
 LARGE_SLOWDOWN = -math.log(0.75)
 # The chance of error in a test that only backs up another, and needs no correction.
@@ -126,7 +128,10 @@ def throughput_bounds(noise: Noise[Key], key: Key, policy: Policy) -> Bounds:
     if policy.drift is not None:
         return bounds
     peers = [peer for peer in noise.ratios[key] or noise.trials if peer in noise.steady]
-    shared = median(noise.trials[each].change for each in {key, *peers})
+    group = {key, *peers}
+    # The reference understates what a neighbour does to several cores, so others are better proof.
+    clear = [each for each in group if noise.machine[each].contention < MOST_CONTENTION]
+    shared = median(noise.trials[each].change for each in clear or group)
     most_unexplained = policy.threshold + UNEXPLAINED_MARGIN
     fell = math.expm1(own.change) < -policy.threshold
     all_fell = math.expm1(shared) < -most_unexplained
