@@ -30,6 +30,7 @@ def test_a_slow_loader_is_named_and_validation_is_not_charged_to_it(diagnose):
     assert (found["optimizer"], found["gradient_bytes"]) == ("AdamW", 4 * (6 * 2 + 2))
 
 
+@pytest.mark.thorough
 def test_a_slow_rank_is_a_straggler_though_the_script_has_collectives_of_its_own(diagnose, scripts):
     found = diagnose("slow-rank reduces-loss sets-sync workers", "--trace", "--out", "out")
     assert found["verdict"] == "straggler"

@@ -142,6 +142,7 @@ def test_a_script_that_goes_wrong_has_a_reason_and_no_speed(scripts, words, devi
     assert not still_running(scripts.folder)
 
 
+@pytest.mark.thorough
 def test_a_script_too_short_for_the_usual_window_is_timed_over_half_of_it(scripts):
     (scripts.folder / "short.py").write_text(
         "import torch\n"
