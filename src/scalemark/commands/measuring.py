@@ -163,7 +163,8 @@ class Measurer:
             progress.say(f"The script has only {outcome.failure.updates:,} updates. Timing fewer.")
             self._shortened[trial] = timing
             return self._alone(entrant, heat)
-        warnings += [SHORT_SCRIPT] * (trial in self._shortened)
+        if trial in self._shortened:
+            warnings.append(SHORT_SCRIPT)
         finish = Finish(trial, outcome, time.monotonic() - start, [], reference_seconds)
         launch = self._record(finish, heat, warnings)
         return _with_telemetry(launch, readings)

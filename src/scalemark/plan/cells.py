@@ -80,8 +80,8 @@ class Cell(Knobs):
     @property
     def knobs(self) -> list[str]:
         """The settings that are not at their usual values, as name=value."""
-        spread = [f"nodes={self.nodes}"] * (self.nodes > 1)
-        shared = ["oversubscribed=True"] * self.oversubscribed
+        spread = [f"nodes={self.nodes}"] if self.nodes > 1 else []
+        shared = ["oversubscribed=True"] if self.oversubscribed else []
         return [*spread, *shared, *(f"{name}={value}" for name, value in self.changed.items())]
 
     @property
