@@ -107,3 +107,10 @@ def test_a_write_below_another_owners_folder_is_redirected(scalemark, out):
     scalemark.prefix = ["setpriv", "--bounding-set=-sys_admin"]
     done = scalemark(*run(f"{sys.executable} train.py"), status=1)
     assert "it got past the write" in done.stdout and not (out / "logs" / "new").exists()
+
+
+def test_a_script_that_a_service_would_start_is_refused(scalemark):
+    (scalemark.folder / "docker").write_text("#!/bin/sh\n")
+    (scalemark.folder / "docker").chmod(0o700)
+    done = scalemark(*run("env A=1 ./docker run image python train.py"), status=2)
+    assert "cannot be protected" in done.stderr

@@ -29,6 +29,8 @@ REFUSED = re.compile(
 )
 # systemd mounts these on demand, and no script reads them.
 SYSTEM_AUTOMOUNTS = ("/proc/", "/boot", "/efi")
+# These have a service start the script, which is then outside any view of ours.
+SERVICE_CLIENTS = ("docker", "ssh", "kubectl", "sbatch", "systemd-run")
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Protection:
         if self._method is None:
             yield orders
             return
+        refuse_services(orders[0].job.command.words if orders[0].job.command else [])
         writable = [*self._writable, *map(_made, outputs)]
         with _view(self._method, self._scratch, writable, _likely_folders(orders[0])) as view:
             yield [view.around(order) for order in orders]
@@ -154,6 +157,17 @@ class Protection:
             )
             return replace(failure, cause=cause)
         return failure
+
+
+def refuse_services(words: Sequence[str]) -> None:
+    for word in words:
+        if word.endswith((".py", ".sh")):
+            return
+        if Path(word).name in SERVICE_CLIENTS:
+            raise UsageError(
+                f"--script: {word} would start the script where your files cannot be protected. "
+                f"Put {word} in front of scalemark, and not inside --script."
+            )
 
 
 def _made(path: Path) -> Path:
